@@ -60,7 +60,7 @@ class InverseFactor(Operator):
                 part.local().add_blocks(chunk, offsets, scale, blocks)
             chunk, *by_row = self._at_hand(chunk, diagonal, rows)
             arguments = routines, chunk, offsets, blocks, *by_row, eps, values
-            if not triangular.factor_groups(workers, *arguments):
+            if triangular.factor_groups(workers, *arguments):
                 raise NotDefiniteError("A has a principal submatrix that is not positive definite")
         self._values = values.astype(dtype, copy=False)
 

@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import prange
 from numba.extending import get_cython_function_address
 
 from mfree.backends.cpu import jit
@@ -26,17 +25,16 @@ def routine(name: str, dtype: np.dtype, library: str = "blas") -> int:
 
 
 @jit.parallel
-def _call_each(workers: int, address: int, calls: Any, is_pointer: Any) -> None:
-    for worker in prange(workers):
-        a = calls[worker].copy()
-        for i in range(a.size):
-            if not is_pointer[i]:
-                a[i] = calls[worker, i:].ctypes.data
-        first_eleven = (a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10])
-        if a.size == 11:
-            call(address, first_eleven)
-        else:
-            call(address, first_eleven + (a[11], a[12]))  # noqa: RUF005  (Numba cannot unpack)
+def _call_each(worker: int, workers: int, address: int, calls: Any, is_pointer: Any) -> None:
+    a = calls[worker].copy()
+    for i in range(a.size):
+        if not is_pointer[i]:
+            a[i] = calls[worker, i:].ctypes.data
+    first_eleven = (a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10])
+    if a.size == 11:
+        call(address, first_eleven)
+    else:
+        call(address, first_eleven + (a[11], a[12]))  # noqa: RUF005  (Numba cannot unpack)
 
 
 def _is_column_major(matrix: np.ndarray) -> bool:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -11,19 +10,18 @@ from mfree.backends.cpu.threads import workers_for
 
 
 @jit.parallel
-def _walk(workers: int, block: Any, runs: Any, subtracts: bool) -> None:
+def _walk(worker: int, workers: int, block: Any, runs: Any, subtracts: bool) -> None:
     """Add the block up in each worker's run, or else subtract that run from it."""
     (rows, columns), length = block.shape, runs.shape[1]
-    for worker in prange(workers):
-        (first, last), run = jit.share(rows, worker, workers), at(runs[worker], 0)
-        for start in range(first * columns, last * columns, length):
-            values, count = at(block, start), min(length, last * columns - start)
-            if subtracts:
-                for j in range(count):
-                    values[j] -= run[j]
-            else:
-                for j in range(count):
-                    run[j] += values[j]
+    (first, last), run = jit.share(rows, worker, workers), at(runs[worker], 0)
+    for start in range(first * columns, last * columns, length):
+        values, count = at(block, start), min(length, last * columns - start)
+        if subtracts:
+            for j in range(count):
+                values[j] -= run[j]
+        else:
+            for j in range(count):
+                run[j] += values[j]
 
 
 def centre(block: np.ndarray) -> None:

@@ -13,17 +13,15 @@ from typing import Any
 
 import numba
 
+from mfree.backends.cpu.pointers import call
+from mfree.backends.cpu.workers import for_each_worker
+
 # Without "nnan" and "ninf", so that NaN is still seen.
 _OPTIONS = {
     "fastmath": {"contract", "reassoc", "nsz"},
     "error_model": "numpy",
     "nogil": True,
-    "no_cfunc_wrapper": True,
 }
-# Only explicit `prange` loops run in parallel: the rest would add compile time and thread launches.
-_ONLY_PRANGE = dict.fromkeys(
-    ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"), False
-)
 _SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
 
 # Held by whoever is using Numba's threads, which some threading layers cannot share.
@@ -51,14 +49,19 @@ def _digest(path: Path) -> str:
     return hashlib.sha256("".join([source, *helpers]).encode()).hexdigest()[:8]
 
 
-def _compile(function: Any, variant: str, *, cache: bool, **options: Any) -> Any:
-    # Variants of one function share a cache entry unless each has a name of its own.
-    twin = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+def _renamed(function: Any, like: Any, variant: str, **names: Any) -> Any:
+    """A copy with further global names, and a cache entry that follows the source of `like`."""
+    scope = function.__globals__ | names if names else function.__globals__
+    copy = types.FunctionType(
+        function.__code__, scope, None, function.__defaults__, function.__closure__
     )
-    digest = _digest(Path(function.__code__.co_filename))
-    twin.__qualname__ = f"{function.__qualname__}_{variant}_{digest}"
-    dispatcher = numba.njit(**_OPTIONS, **options)(twin)
+    path = Path(like.__code__.co_filename)
+    copy.__qualname__ = f"{path.stem}_{like.__qualname__}_{variant}_{_digest(path)}"
+    return copy
+
+
+def _compile(function: Any, *, cache: bool = False, **options: Any) -> Any:
+    dispatcher = numba.njit(**_OPTIONS, no_cfunc_wrapper=True, **options)(function)
     if cache:
         with suppress(RuntimeError):  # raised where no folder is writable
             dispatcher.enable_caching()
@@ -67,33 +70,56 @@ def _compile(function: Any, variant: str, *, cache: bool, **options: Any) -> Any
 
 def serial(function: Callable[..., Any]) -> Any:
     """Compile a loop that Python calls, and that runs on the calling thread."""
-    return _compile(function, "serial", cache=True)
+    return _compile(_renamed(function, function, "serial"), cache=True)
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only compiled code calls."""
-    return _compile(function, "helper", cache=False, no_cpython_wrapper=True)
+    return _compile(_renamed(function, function, "helper"), no_cpython_wrapper=True)
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a helper that must dissolve into its caller, to keep its values in registers."""
-    return _compile(function, "inline", cache=False, no_cpython_wrapper=True, forceinline=True)
+    return _compile(
+        _renamed(function, function, "inline"), no_cpython_wrapper=True, forceinline=True
+    )
 
 
-def parallel(function: Callable[..., Any], *, cache: bool = True) -> Callable[..., Any]:
-    """Compile `function(workers, ...)`, whose outer loop is `prange(workers)`.
+def _launch(task: int, frame: int, workers: int) -> None:
+    for worker in numba.prange(workers):
+        call(task, (frame, numba.intp(worker)))
 
-    A serial twin runs instead for one worker, in a forked child and while another thread holds the
-    pool. It splits the work in the same way, so it adds in the same order.
+
+@memoize
+def _launcher() -> Any:
+    """mfree's only `prange`. Each would take a second to compile, and need a serial twin."""
+    function, signature = _renamed(_launch, _launch, "C"), numba.void(*[numba.intp] * 3)
+    with suppress(RuntimeError):  # raised where no folder is writable
+        return numba.cfunc(signature, parallel=True, cache=True)(function)
+    return numba.cfunc(signature, parallel=True)(function)
+
+
+# Each loop has a copy of `_enter` with its own `_loop`. A closure would never hit the disk cache.
+_loop: Any = None
+
+
+def _enter(launcher: int, workers: int, *arguments: Any) -> float:
+    return for_each_worker(_loop, launcher, workers, arguments)
+
+
+def parallel(function: Callable[..., Any], *, cache: bool = True) -> Callable[..., float]:
+    """Compile one worker's part, `function(worker, workers, ...)`, as a call `(workers, ...)`.
+
+    That returns the sum of what the workers return. They run in turn in a forked child, and while
+    another thread holds the pool; the work is split in the same way, so it adds in the same order.
     """
-    alone = _compile(function, "serial", cache=cache)
-    threaded = _compile(function, "parallel", cache=cache, parallel=dict(_ONLY_PRANGE))
+    enter = _compile(_renamed(_enter, function, "parallel", _loop=helper(function)), cache=cache)
 
-    def run(workers: int, *arguments: Any) -> Any:
+    def run(workers: int, *arguments: Any) -> float:
         if workers == 1 or not _pool.acquire(blocking=False):
-            return alone(workers, *arguments)
+            return enter(0, workers, *arguments)
         try:
-            return threaded(workers, *arguments)
+            return enter(_launcher().address, workers, *arguments)
         finally:
             _pool.release()
 
@@ -118,5 +144,4 @@ def callback(function: Callable[..., Any], signature: Any) -> Any:
 @inline
 def share(count: int, worker: int, workers: int) -> tuple[int, int]:
     """The range of `count` items that falls to one worker."""
-    index = numba.intp(worker)
-    return count * index // workers, count * (index + 1) // workers
+    return count * worker // workers, count * (worker + 1) // workers

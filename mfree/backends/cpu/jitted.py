@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import prange
 from numba.extending import is_jitted
 
 from mfree.backends.cpu import jit
@@ -39,16 +38,10 @@ def _copied(source: Any, buffer: Any) -> Any:
 
 
 @jit.parallel_uncached
-def _returning(workers: int, function: Any, args: Any, xs: Any, outs: Any, done: Any) -> None:
-    for worker in prange(workers):
-        first, last = jit.share(len(xs), worker, workers)
-        _returning_range(first, last, function, args, xs, outs, done)
-
-
-@jit.helper
-def _returning_range(
-    first: int, last: int, function: Any, args: Any, xs: Any, outs: Any, done: Any
+def _returning(
+    worker: int, workers: int, function: Any, args: Any, xs: Any, outs: Any, done: Any
 ) -> None:
+    first, last = jit.share(len(xs), worker, workers)
     size, vector = outs[0].size, np.empty(xs.shape[1:], xs.dtype)
     for j in range(first, last):
         result = np.asarray(function(_copied(xs[j], vector), *args)).ravel()
@@ -60,16 +53,10 @@ def _returning_range(
 
 
 @jit.parallel_uncached
-def _writing(workers: int, function: Any, args: Any, xs: Any, outs: Any, done: Any) -> None:
-    for worker in prange(workers):
-        first, last = jit.share(len(xs), worker, workers)
-        _writing_range(first, last, function, args, xs, outs, done)
-
-
-@jit.helper
-def _writing_range(
-    first: int, last: int, function: Any, args: Any, xs: Any, outs: Any, done: Any
+def _writing(
+    worker: int, workers: int, function: Any, args: Any, xs: Any, outs: Any, done: Any
 ) -> None:
+    first, last = jit.share(len(xs), worker, workers)
     vector = np.empty(xs.shape[1:], xs.dtype)
     for j in range(first, last):
         outs[j].fill(0)
@@ -82,8 +69,8 @@ def call_on_rows(
 ) -> np.ndarray:
     """outs[j] = function(xs[j], *args), or function(xs[j], outs[j], *args) if `out`.
 
-    Returns the rows left unfinished. An exception can vanish inside a parallel loop, or surface as
-    another, so the caller repeats those rows from Python, where it raises as itself.
+    Returns the rows left unfinished. An exception in a worker surfaces as another,
+    so the caller repeats those rows from Python, where it raises as itself.
     """
     done = np.zeros(len(xs), bool)
     try:

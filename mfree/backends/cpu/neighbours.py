@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -55,11 +54,10 @@ def _search_tile(down: int, left: Any, right: Any, scores: Any, found: Any, spar
 
 @jit.parallel
 def _search(
-    workers: int, first: int, last: int, left: Any, right: Any, scores: Any, found: Any
+    worker: int, workers: int, first: int, last: int, left: Any, right: Any, scores: Any, found: Any
 ) -> None:
-    for worker in prange(workers):
-        for down in range(first + np.intp(worker), last, workers):
-            _search_tile(down, left, right, scores, found, np.empty(TILE, left.dtype))
+    for down in range(first + worker, last, workers):
+        _search_tile(down, left, right, scores, found, np.empty(TILE, left.dtype))
 
 
 def _by_exhaustion(points: np.ndarray, count: int, wanted: range) -> np.ndarray:
@@ -162,11 +160,17 @@ def _add_kernel_block(
 
 @jit.parallel
 def add_kernel(
-    workers: int, groups: Groups, offsets: Any, points: Any, scale: float, blocks: Any, profile: int
+    worker: int,
+    workers: int,
+    groups: Groups,
+    offsets: Any,
+    points: Any,
+    scale: float,
+    blocks: Any,
+    profile: int,
 ) -> None:
     """Add a kernel's entries between scaled points to the submatrices of `triangular`."""
-    for worker in prange(workers):
-        first, last = jit.share(offsets.size - 1, worker, workers)
-        for g in range(first, last):
-            members, size = neighbourhood(groups, g)
-            _add_kernel_block(members, size, points, scale, profile, at(blocks, offsets[g]))
+    first, last = jit.share(offsets.size - 1, worker, workers)
+    for g in range(first, last):
+        members, size = neighbourhood(groups, g)
+        _add_kernel_block(members, size, points, scale, profile, at(blocks, offsets[g]))

@@ -28,6 +28,8 @@ def _over_packs(function: Any) -> Callable[[Any, int], None]:
         for start in range(0, count, width(like)):
             store(function(load(like, at(values, start))), at(values, start))
 
+    # Cached loops from different processes share the helpers that have the same name.
+    evaluate.__qualname__ += f"_{function.py_func.__name__}"
     return evaluate
 
 

@@ -7,7 +7,6 @@ streams past it four vectors at a time.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -29,8 +28,9 @@ def _four(vectors: Any, j: int, top: int) -> tuple[Any, ...]:
     )
 
 
-@jit.helper
-def _inner_rows(first: int, last: int, vectors: Any, thin: Any, steps: Any, sums: Any) -> None:
+@jit.parallel
+def _inner(worker: int, workers: int, vectors: Any, thin: Any, steps: Any, partial: Any) -> None:
+    (first, last), sums = jit.share(vectors.shape[1], worker, workers), partial[worker]
     buffer = np.empty((len(sums), _CHUNK), vectors.dtype)
     for top in range(first, last, _CHUNK):
         rows = min(_CHUNK, last - top)
@@ -55,16 +55,10 @@ def _inner_rows(first: int, last: int, vectors: Any, thin: Any, steps: Any, sums
 
 
 @jit.parallel
-def _inner(workers: int, vectors: Any, thin: Any, steps: Any, sums: Any) -> None:
-    for worker in prange(workers):
-        first, last = jit.share(vectors.shape[1], worker, workers)
-        _inner_rows(first, last, vectors, thin, steps, sums[worker])
-
-
-@jit.helper
-def _combine_rows(
-    first: int, last: int, vectors: Any, weights: Any, thin: Any, steps: Any, adds: bool
+def _combine(
+    worker: int, workers: int, vectors: Any, weights: Any, thin: Any, steps: Any, adds: bool
 ) -> None:
+    first, last = jit.share(vectors.shape[1], worker, workers)
     buffer = np.empty((len(weights), _CHUNK), vectors.dtype)
     for top in range(first, last, _CHUNK):
         rows = min(_CHUNK, last - top)
@@ -80,13 +74,6 @@ def _combine_rows(
             line, target = at(buffer, c * _CHUNK), at(thin, top * steps[0] + c * steps[1])
             for i in range(rows):
                 target[i * steps[0]] = line[i] + target[i * steps[0]] if adds else line[i]
-
-
-@jit.parallel
-def _combine(workers: int, vectors: Any, weights: Any, thin: Any, steps: Any, adds: bool) -> None:
-    for worker in prange(workers):
-        first, last = jit.share(vectors.shape[1], worker, workers)
-        _combine_rows(first, last, vectors, weights, thin, steps, adds)
 
 
 def suits(basis: np.ndarray, thin: np.ndarray) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit, tiles
 from mfree.backends.cpu.kernel import COST_PER_JOB, Region, TiledKernel, entry_cost, schedule
@@ -19,8 +18,8 @@ from mfree.backends.cpu.threads import workers_for
 from mfree.backends.cpu.tiles import (
     TALL_STRIP,
     TILE,
-    _add_mirrored,
-    _add_product,
+    add_mirrored,
+    add_product,
     differences,
     panel_of,
 )
@@ -35,7 +34,7 @@ _PER_PASS = 32  # coordinates, which bounds the memory
 def _profile_at(squares: Any, stretch: float, profile: int, out: Any) -> None:
     for k in range(_ENTRIES):
         out[k] = stretch * squares[k]
-    apply_profile(profile, out, _ENTRIES)
+    apply_profile(profile, out, np.intp(_ENTRIES))
 
 
 @jit.helper
@@ -93,14 +92,15 @@ def _multiply_range(
                 for k in range(coordinates.size):
                     strip, own = _fill_derivative(x, y, weights, coordinates[k], strips), sums[k]
                     out = at(panel_of(own, down), top)
-                    _add_product(strip, rows, columns, panel_of(vectors, across), count, out)
+                    add_product(strip, rows, columns, panel_of(vectors, across), count, out)
                     if down != across:
                         left = at(panel_of(vectors, down), top)
-                        _add_mirrored(strip, rows, columns, left, count, panel_of(own, across))
+                        add_mirrored(strip, rows, columns, left, count, panel_of(own, across))
 
 
 @jit.parallel
 def _multiply_tiles(
+    worker: int,
     workers: int,
     jobs: Any,
     points: Any,
@@ -110,10 +110,9 @@ def _multiply_tiles(
     sums: Any,
     profile: int,
 ) -> None:
-    for worker in prange(workers):
-        first, last = jit.share(len(jobs), worker, workers)
-        for job in range(first, last):
-            _multiply_range(jobs[job], points, weights, coordinates, vectors, sums, profile)
+    first, last = jit.share(len(jobs), worker, workers)
+    for job in range(first, last):
+        _multiply_range(jobs[job], points, weights, coordinates, vectors, sums, profile)
 
 
 @jit.serial

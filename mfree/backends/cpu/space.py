@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from mfree.backends.cpu import blas, centring, skinny, vectors
-from mfree.backends.cpu.recurrence import recur
 from mfree.backends.cpu.threads import workers_for
 from mfree.backends.draws import fill_rows, first_to_ring
 from mfree.backends.forms import as_columns, in_form
@@ -165,10 +164,10 @@ class CpuSpace(Space):
         return vectors.advance(_workers(x, 6), x, r, alpha, p, q)
 
     def recur(self, y: Any, beta: Any, x: Any, alpha: Any, z: Any, gamma: Any) -> np.ndarray:
-        return recur(_workers(y, 4), y, beta, x, alpha, z, gamma)
+        return vectors.recur(_workers(y, 4), y, beta, x, alpha, z, gamma)
 
     def weigh(self, weights: np.ndarray, x: np.ndarray, out: np.ndarray) -> np.ndarray:
-        return vectors.weigh(_workers(x, 3), weights, x, out)
+        return vectors.weigh(_workers(x, 3), x, weights, out)
 
     def entrywise(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return x * y

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -22,7 +21,7 @@ _WINDOW = 1024
 def _first_row(starts: Any, worker: int, workers: int) -> int:
     """Where a worker's rows begin, for equal shares of the entries."""
     low, high = 0, starts.size - 1
-    share = (starts[high] + _ROW_OVERHEAD * high) * np.intp(worker) // workers
+    share = (starts[high] + _ROW_OVERHEAD * high) * worker // workers
     while low < high:
         middle = (low + high) // 2
         if starts[middle] + _ROW_OVERHEAD * middle < share:
@@ -34,7 +33,7 @@ def _first_row(starts: Any, worker: int, workers: int) -> int:
 
 @jit.inline
 def _rows_of(starts: Any, worker: int, workers: int) -> tuple[int, int]:
-    return _first_row(starts, worker, workers), _first_row(starts, np.intp(worker) + 1, workers)
+    return _first_row(starts, worker, workers), _first_row(starts, worker + 1, workers)
 
 
 @jit.inline
@@ -58,16 +57,12 @@ def _vector_rows(first: int, last: int, parts: Any, is_ordered: bool, x: Any, ou
 
 
 @jit.parallel
-def _times_vector(workers: int, matrix: Any, x: Any, out: Any) -> Any:
+def _times_vector(worker: int, workers: int, matrix: Any, x: Any, out: Any) -> float:
     """Also returns Re(xᴴ out) for a square matrix, which costs next to nothing here."""
-    forms = np.zeros(workers)
-    for worker in prange(workers):
-        first, last = _rows_of(matrix[0], worker, workers)
-        if matrix[3].size:  # decided out here, so that each case gets a loop of its own
-            forms[worker] = _vector_rows(first, last, _parts(matrix), True, x, out)
-        else:
-            forms[worker] = _vector_rows(first, last, _parts(matrix), False, x, out)
-    return forms.sum()
+    first, last = _rows_of(matrix[0], worker, workers)
+    if matrix[3].size:  # decided out here, so that each case gets a loop of its own
+        return _vector_rows(first, last, _parts(matrix), True, x, out)
+    return _vector_rows(first, last, _parts(matrix), False, x, out)
 
 
 @jit.helper
@@ -91,10 +86,12 @@ def _panels(zero: Any, first: int, last: int, parts: Any, x: Any, k: int, out: A
             store(total, at(out, row * k + left))
 
 
-@jit.helper
-def _block_rows(first: int, last: int, parts: Any, x: Any, k: int, out: Any) -> None:
+@jit.parallel
+def _times_block(worker: int, workers: int, matrix: Any, x: Any, out: Any) -> None:
     """In the widest panels that the block fills."""
-    rows, registers = (first, last, parts, x, k, out), k // width(zero_registers(x, 1))
+    (first, last), k = _rows_of(matrix[0], worker, workers), x.shape[1]
+    rows = first, last, _parts(matrix), at(x, 0), k, at(out, 0)
+    registers = k // width(zero_registers(x, 1))
     if registers >= 8:
         _panels(zero_registers(x, 8), *rows)
     elif registers >= 5:
@@ -111,13 +108,6 @@ def _block_rows(first: int, last: int, parts: Any, x: Any, k: int, out: Any) -> 
         _panels(zero_elements(x, 4), *rows)
     else:
         _panels(zero_elements(x, 2), *rows)
-
-
-@jit.parallel
-def _times_block(workers: int, matrix: Any, x: Any, out: Any) -> None:
-    for worker in prange(workers):
-        first, last = _rows_of(matrix[0], worker, workers)
-        _block_rows(first, last, _parts(matrix), at(x, 0), x.shape[1], at(out, 0))
 
 
 def _by_length(starts: np.ndarray) -> np.ndarray:
@@ -160,25 +150,25 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
 
 
 @jit.parallel
-def _count_columns(workers: int, matrix: Any, counts: Any) -> None:
+def _count_columns(worker: int, workers: int, matrix: Any, counts: Any) -> None:
     starts, indices = matrix[0], at(matrix[1], 0)
-    for worker in prange(workers):
-        (first, last), own = _rows_of(starts, worker, workers), at(counts[worker], 0)
-        for p in range(np.intp(starts[first]), np.intp(starts[last])):
-            own[indices[p]] += 1
+    (first, last), own = _rows_of(starts, worker, workers), at(counts[worker], 0)
+    for p in range(np.intp(starts[first]), np.intp(starts[last])):
+        own[indices[p]] += 1
 
 
 @jit.parallel
-def _scatter_rows(workers: int, matrix: Any, places: Any, rows: Any, values: Any) -> None:
+def _scatter_rows(
+    worker: int, workers: int, matrix: Any, places: Any, rows: Any, values: Any
+) -> None:
     """Each worker has places of its own in every column, so rows come out in order."""
-    for worker in prange(workers):
-        (first, last), own = _rows_of(matrix[0], worker, workers), at(places[worker], 0)
-        bounds, columns, entries, _, _ = _parts(matrix)
-        for row in range(first, last):
-            for p in range(np.intp(bounds[row]), np.intp(bounds[row + 1])):
-                place = np.intp(own[columns[p]])
-                at(rows, place)[0], at(values, place)[0] = row, np.conj(entries[p])
-                own[columns[p]] = place + 1
+    (first, last), own = _rows_of(matrix[0], worker, workers), at(places[worker], 0)
+    bounds, columns, entries, _, _ = _parts(matrix)
+    for row in range(first, last):
+        for p in range(np.intp(bounds[row]), np.intp(bounds[row + 1])):
+            place = np.intp(own[columns[p]])
+            at(rows, place)[0], at(values, place)[0] = row, np.conj(entries[p])
+            own[columns[p]] = place + 1
 
 
 def _index_type(size: int) -> np.dtype:

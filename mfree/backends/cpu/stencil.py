@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from numba import prange
-
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
 from mfree.backends.cpu.simd import load, store, width, zero_registers
@@ -33,12 +31,13 @@ def _piece(source: Any, offsets: Any, taps: Any, count: int, out: Any, size: int
 
 
 @jit.parallel
-def correlate(workers: int, padded: Any, starts: Any, offsets: Any, taps: Any, out: Any) -> None:
+def correlate(
+    worker: int, workers: int, padded: Any, starts: Any, offsets: Any, taps: Any, out: Any
+) -> None:
     """out[i, j] = Σₜ taps[t] · padded[starts[i] + offsets[t] + j], with `padded` flat."""
     lines, length = out.shape
-    for worker in prange(workers):
-        first, last = jit.share(lines * length, worker, workers)
-        for line in range(first // length, (last + length - 1) // length):
-            left, right = max(first - line * length, 0), min(last - line * length, length)
-            source, target = at(padded, starts[line] + left), at(out, line * length + left)
-            _piece(source, at(offsets, 0), at(taps, 0), taps.size, target, right - left)
+    first, last = jit.share(lines * length, worker, workers)
+    for line in range(first // length, (last + length - 1) // length):
+        left, right = max(first - line * length, 0), min(last - line * length, length)
+        source, target = at(padded, starts[line] + left), at(out, line * length + left)
+        _piece(source, at(offsets, 0), at(taps, 0), taps.size, target, right - left)

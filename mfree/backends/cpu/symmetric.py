@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -44,15 +43,14 @@ def _add_rows(first: int, last: int, matrix: Any, x: Any, sums: Any) -> None:
 
 
 @jit.parallel
-def _multiply(workers: int, matrix: Any, x: Any, sums: Any) -> None:
+def _multiply(worker: int, workers: int, matrix: Any, x: Any, sums: Any) -> None:
     groups = (len(matrix) + 3) // 4
-    for worker in prange(workers):
-        # Equal areas of the triangle.
-        first, last = (
-            int(groups * (worker / workers) ** 0.5),
-            int(groups * ((worker + 1.0) / workers) ** 0.5),
-        )
-        _add_rows(4 * first, 4 * last, matrix, at(x, 0), at(sums[worker], 0))
+    # Equal areas of the triangle.
+    first, last = (
+        int(groups * (worker / workers) ** 0.5),
+        int(groups * ((worker + 1.0) / workers) ** 0.5),
+    )
+    _add_rows(4 * first, 4 * last, matrix, at(x, 0), at(sums[worker], 0))
 
 
 def suits(matrix: np.ndarray, x: np.ndarray) -> bool:

@@ -8,7 +8,6 @@ stay in cache from its distances to its products.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -99,7 +98,7 @@ def _add_to(total: Any, out: Any) -> None:
 
 
 @jit.helper
-def _add_product(strip: Any, rows: int, columns: int, vectors: Any, count: int, out: Any) -> None:
+def add_product(strip: Any, rows: int, columns: int, vectors: Any, count: int, out: Any) -> None:
     """out[c, i] += Σⱼ strip[i, j] · vectors[c, j]."""
     lanes = width(zero_registers(strip, 1))
     grouped = count - count % 4
@@ -127,7 +126,7 @@ def _add_product(strip: Any, rows: int, columns: int, vectors: Any, count: int, 
 
 
 @jit.helper
-def _add_mirrored(strip: Any, rows: int, columns: int, vectors: Any, count: int, out: Any) -> None:
+def add_mirrored(strip: Any, rows: int, columns: int, vectors: Any, count: int, out: Any) -> None:
     """out[c, j] += Σᵢ vectors[c, i] · strip[i, j]."""
     grouped = count - count % 4
     for j in range(0, columns, width(zero_registers(strip, 3))):
@@ -179,50 +178,50 @@ def _multiply_range(
                     x_top, rows, y_all, columns, at(weights, 0), weights.size, profile, strip
                 )
                 out = at(panel_of(sums, down), top)
-                _add_product(strip, rows, columns, panel_of(vectors, across), count, out)
+                add_product(strip, rows, columns, panel_of(vectors, across), count, out)
                 if mirror and down != across:
                     left = at(panel_of(vectors, down), top)
-                    _add_mirrored(strip, rows, columns, left, count, panel_of(sums, across))
+                    add_mirrored(strip, rows, columns, left, count, panel_of(sums, across))
 
 
 @jit.parallel
 def multiply_tiles(
-    workers: int, jobs: Any, kernel: Any, vectors: Any, sums: Any, mirror: bool, profile: int
+    worker: int,
+    workers: int,
+    jobs: Any,
+    kernel: Any,
+    vectors: Any,
+    sums: Any,
+    mirror: bool,
+    profile: int,
 ) -> None:
     """Add the products of ranges of tiles to `sums`; no two jobs may write to the same panel.
 
     A job is (first row, end row, first column, end column). With `mirror`, only tiles on and above
     the diagonal are formed, and each stands for its transpose too.
     """
-    for worker in prange(workers):
-        first, last = jit.share(len(jobs), worker, workers)
-        for job in range(first, last):
-            _multiply_range(jobs[job], kernel, vectors, sums, mirror, profile, _new_strip(sums))
+    first, last = jit.share(len(jobs), worker, workers)
+    for job in range(first, last):
+        _multiply_range(jobs[job], kernel, vectors, sums, mirror, profile, _new_strip(sums))
 
 
-@jit.helper
-def _copy_range(
-    first: int, last: int, kernel: Any, scale: Any, out: Any, profile: int, buffer: Any
+@jit.parallel
+def copy_entries(
+    worker: int, workers: int, kernel: Any, scale: Any, out: Any, profile: int
 ) -> None:
+    """Write `scale` times the whole kernel matrix to a row-major array."""
     x, m, y, n, weights = kernel
-    strip = at(buffer, 0)
+    (first, last), buffer = jit.share(len(y), worker, workers), _new_strip(out)
+    strip, rows = at(buffer, 0), np.intp(STEP)  # a literal would compile the helpers anew
     for across in range(first, last):
         columns = _extent(n, across, width(zero_registers(x, 3)))
         for top in range(0, m, STEP):
             x_top, y_all = at(panel_of(x, top // TILE), top % TILE), panel_of(y, across)
-            _fill_strip(x_top, STEP, y_all, columns, at(weights, 0), weights.size, profile, strip)
+            _fill_strip(x_top, rows, y_all, columns, at(weights, 0), weights.size, profile, strip)
             for i in range(min(STEP, m - top)):
                 target = at(out, (top + i) * n + across * TILE)
                 for j in range(min(TILE, n - across * TILE)):
                     target[j] = scale * buffer[i * TILE + j]
-
-
-@jit.parallel
-def copy_entries(workers: int, kernel: Any, scale: Any, out: Any, profile: int) -> None:
-    """Write `scale` times the whole kernel matrix to a row-major array."""
-    for worker in prange(workers):
-        first, last = jit.share(len(kernel[2]), worker, workers)
-        _copy_range(first, last, kernel, scale, out, profile, _new_strip(out))
 
 
 @jit.serial

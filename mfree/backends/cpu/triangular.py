@@ -9,7 +9,6 @@ BLAS must be held to one thread around these loops.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at, call
@@ -33,23 +32,22 @@ def neighbourhood(groups: Groups, g: int) -> tuple[Any, int]:
 
 @jit.parallel
 def add_sparse(
-    workers: int, groups: Groups, offsets: Any, matrix: Any, scale: float, blocks: Any
+    worker: int, workers: int, groups: Groups, offsets: Any, matrix: Any, scale: float, blocks: Any
 ) -> None:
     """Add a CSR matrix's entries. Its rows need not be sorted or free of duplicates."""
     bounds, columns, values = matrix
-    for worker in prange(workers):
-        place = np.zeros(bounds.size, np.int32)  # one more than a row's place among the members
-        first, last = jit.share(offsets.size - 1, worker, workers)
-        for g in range(first, last):
-            members, size = neighbourhood(groups, g)
-            for a in range(size):
-                place[members[a]] = a + 1
-                line = at(blocks, offsets[g] + a * size - 1)
-                for p in range(bounds[members[a]], bounds[members[a] + 1]):
-                    if place[columns[p]]:
-                        line[place[columns[p]]] += scale * values[p]
-            for a in range(size):
-                place[members[a]] = 0
+    place = np.zeros(bounds.size, np.int32)  # one more than a row's place among the members
+    first, last = jit.share(offsets.size - 1, worker, workers)
+    for g in range(first, last):
+        members, size = neighbourhood(groups, g)
+        for a in range(size):
+            place[members[a]] = a + 1
+            line = at(blocks, offsets[g] + a * size - 1)
+            for p in range(bounds[members[a]], bounds[members[a] + 1]):
+                if place[columns[p]]:
+                    line[place[columns[p]]] += scale * values[p]
+        for a in range(size):
+            place[members[a]] = 0
 
 
 @jit.helper
@@ -84,6 +82,7 @@ def _factor_group(
 
 @jit.parallel
 def factor_groups(
+    worker: int,
     workers: int,
     routines: Any,
     groups: Groups,
@@ -93,41 +92,41 @@ def factor_groups(
     factor: Any,
     eps: float,
     values: Any,
-) -> bool:
-    """Write G's panels for `blocks + diag(diagonal) − F Fᵀ` over zeros. False if not definite."""
-    is_definite = np.ones(workers, np.bool_)
-    for worker in prange(workers):
-        words = np.array([_UPPER, _LEFT, _PLAIN, _TRANSPOSED, 0, 0, 0, 0])
-        numbers = np.array([1.0, -1.0]).astype(blocks.dtype)
-        first, last = jit.share(offsets.size - 1, worker, workers)
-        for g in range(first, last):
-            (members, size), block = neighbourhood(groups, g), at(blocks, offsets[g])
-            for a in range(size):
-                # Raising the diagonal by its rounding error lets a semidefinite block through.
-                entry = block[a * (size + 1)] + diagonal[members[a]]
-                block[a * (size + 1)] = entry * (1 + 4 * size * eps)
-            rows, panel = _gather(members, size, factor), at(values, groups.panels[g])
-            if not _factor_group(routines, block, groups.owned[g], rows, panel, words, numbers):
-                is_definite[worker] = False
-    return bool(is_definite.all())
+) -> int:
+    """Write G's panels for `blocks + diag(diagonal) − F Fᵀ` over zeros. Nonzero if not definite."""
+    words, numbers = np.empty(8, np.int64), np.empty(2, blocks.dtype)
+    words[0], words[1], words[2], words[3] = _UPPER, _LEFT, _PLAIN, _TRANSPOSED
+    numbers[0], numbers[1] = 1, -1
+    first, last = jit.share(offsets.size - 1, worker, workers)
+    for g in range(first, last):
+        (members, size), block = neighbourhood(groups, g), at(blocks, offsets[g])
+        for a in range(size):
+            # Raising the diagonal by its rounding error lets a semidefinite block through.
+            entry = block[a * (size + 1)] + diagonal[members[a]]
+            block[a * (size + 1)] = entry * (1 + 4 * size * eps)
+        rows, panel = _gather(members, size, factor), at(values, groups.panels[g])
+        if not _factor_group(routines, block, groups.owned[g], rows, panel, words, numbers):
+            return 1
+    return 0
 
 
 @jit.parallel
-def group_products(workers: int, groups: Groups, values: Any, x: Any, out: Any) -> None:
+def group_products(
+    worker: int, workers: int, groups: Groups, values: Any, x: Any, out: Any
+) -> None:
     """Wᴴ W x for each panel W and one vector, with places in `out` for each group's members."""
-    for worker in prange(workers):
-        first, last = jit.share(groups.owned.size, worker, workers)
-        buffer = np.empty(x.size, x.dtype)
-        for g in range(first, last):
-            (members, size), target = neighbourhood(groups, g), at(out, groups.starts[g])
+    first, last = jit.share(groups.owned.size, worker, workers)
+    buffer = np.empty(x.size, x.dtype)
+    for g in range(first, last):
+        (members, size), target = neighbourhood(groups, g), at(out, groups.starts[g])
+        for a in range(size):
+            buffer[a], target[a] = at(x, 0)[members[a]], 0
+        for i in range(groups.owned[g]):
+            row, total = at(values, groups.panels[g] + i * size), x.dtype.type(0)
             for a in range(size):
-                buffer[a], target[a] = at(x, 0)[members[a]], 0
-            for i in range(groups.owned[g]):
-                row, total = at(values, groups.panels[g] + i * size), x.dtype.type(0)
-                for a in range(size):
-                    total += row[a] * buffer[a]
-                for a in range(size):
-                    target[a] += np.conj(row[a]) * total
+                total += row[a] * buffer[a]
+            for a in range(size):
+                target[a] += np.conj(row[a]) * total
 
 
 @jit.inline
@@ -142,23 +141,19 @@ def _conjugate(array: Any) -> None:
             at(array, i)[0] = np.conj(at(array, i)[0])
 
 
-@jit.helper
-def _group_block_product(groups: Groups, values: Any, g: int, x: Any, out: Any) -> None:
-    (members, size), panel = neighbourhood(groups, g), _panel(groups, values, g)
-    whitened = np.dot(panel, _gather(members, size, x))
-    target = out[groups.starts[g] : groups.starts[g + 1]]
-    _conjugate(whitened)
-    np.dot(panel.T, whitened, target)
-    _conjugate(target)
-
-
 @jit.parallel
-def group_block_products(workers: int, groups: Groups, values: Any, x: Any, out: Any) -> None:
+def group_block_products(
+    worker: int, workers: int, groups: Groups, values: Any, x: Any, out: Any
+) -> None:
     """`group_products` for a block, by BLAS."""
-    for worker in prange(workers):
-        first, last = jit.share(groups.owned.size, worker, workers)
-        for g in range(first, last):
-            _group_block_product(groups, values, g, x, out)
+    first, last = jit.share(groups.owned.size, worker, workers)
+    for g in range(first, last):
+        (members, size), panel = neighbourhood(groups, g), _panel(groups, values, g)
+        whitened = np.dot(panel, _gather(members, size, x))
+        target = out[groups.starts[g] : groups.starts[g + 1]]
+        _conjugate(whitened)
+        np.dot(panel.T, whitened, target)
+        _conjugate(target)
 
 
 @jit.serial

@@ -5,10 +5,10 @@ a run's length and sums are kept per place in the run, so one column and many ve
 the order of additions is fixed.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from mfree.backends.cpu import jit
 from mfree.backends.cpu.pointers import at
@@ -19,7 +19,7 @@ _TRANSPOSE_TILE = 32
 
 
 @jit.inline
-def flat_share(block: Any, worker: int, workers: int) -> tuple[int, int, int]:
+def _flat_share(block: Any, worker: int, workers: int) -> tuple[int, int, int]:
     """A worker's flat range of a block, and the length of its runs."""
     rows, columns = block.shape
     first, last = jit.share(rows, worker, workers)
@@ -27,11 +27,12 @@ def flat_share(block: Any, worker: int, workers: int) -> tuple[int, int, int]:
 
 
 @jit.helper
-def repeated(coefficients: Any, length: int, like: Any) -> Any:
+def _repeated(coefficients: Any, length: int, like: Any) -> Any:
     """One coefficient, or one for each column, repeated to fill a run."""
     run = np.empty(length, like.dtype)
     if coefficients.size == 1:
-        run[:] = coefficients[0]
+        for j in range(length):
+            run[j] = coefficients[0]
     else:
         for start in range(0, length, coefficients.size):
             for j in range(coefficients.size):
@@ -40,21 +41,28 @@ def repeated(coefficients: Any, length: int, like: Any) -> Any:
 
 
 @jit.helper
-def fold(run: Any, totals: Any) -> None:
+def _fold(run: Any, totals: Any) -> None:
     if totals.size == 1:
-        totals[0] += run.sum()
+        total = 0.0
+        for j in range(run.size):
+            total += run[j]
+        totals[0] += total
         return
     for start in range(0, run.size, totals.size):
         for j in range(totals.size):
             totals[j] += run[start + j]
 
 
-@jit.helper
-def add_up(partial: Any) -> Any:
-    for worker in range(1, len(partial)):
-        for j in range(partial.shape[1]):
-            partial[0, j] += partial[worker, j]
-    return partial[0]
+def _summing(function: Callable[..., None]) -> Callable[..., np.ndarray]:
+    """`jit.parallel` for a loop that adds a sum for each column to `partial[worker]`."""
+    loop = jit.parallel(function)
+
+    def run(workers: int, block: np.ndarray, *arguments: Any) -> np.ndarray:
+        partial = np.zeros((workers, block.shape[1]))
+        loop(workers, partial, block, *arguments)
+        return partial[0] if workers == 1 else np.add.reduce(partial)
+
+    return run
 
 
 @jit.inline
@@ -62,103 +70,115 @@ def real_product(x: Any, y: Any) -> float:
     return np.float64(x.real) * y.real + np.float64(x.imag) * y.imag
 
 
-@jit.parallel
-def dots(workers: int, x: Any, y: Any) -> Any:
-    partial = np.zeros((workers, x.shape[1]))
-    for worker in prange(workers):
-        first, last, run = flat_share(x, worker, workers)
-        sums = np.zeros(run)
-        for start in range(first, last, run):
-            xs, ys = at(x, start), at(y, start)
-            for j in range(min(run, last - start)):
-                sums[j] += real_product(xs[j], ys[j])
-        fold(sums, partial[worker])
-    return add_up(partial)
+@_summing
+def dots(worker: int, workers: int, partial: Any, x: Any, y: Any) -> None:
+    first, last, run = _flat_share(x, worker, workers)
+    sums = np.zeros(run)
+    for start in range(first, last, run):
+        xs, ys = at(x, start), at(y, start)
+        for j in range(min(run, last - start)):
+            sums[j] += real_product(xs[j], ys[j])
+    _fold(sums, partial[worker])
 
 
 @jit.parallel
-def update(workers: int, y: Any, beta: Any, x: Any, alpha: Any) -> None:
-    for worker in prange(workers):
-        first, last, run = flat_share(x, worker, workers)
-        betas, alphas = repeated(beta, run, x), repeated(alpha, run, x)
-        for start in range(first, last, run):
-            xs, ys = at(x, start), at(y, start)
-            for j in range(min(run, last - start)):
-                ys[j] = betas[j] * ys[j] + alphas[j] * xs[j]
+def update(worker: int, workers: int, y: Any, beta: Any, x: Any, alpha: Any) -> None:
+    first, last, run = _flat_share(x, worker, workers)
+    betas, alphas = _repeated(beta, run, x), _repeated(alpha, run, x)
+    for start in range(first, last, run):
+        xs, ys = at(x, start), at(y, start)
+        for j in range(min(run, last - start)):
+            ys[j] = betas[j] * ys[j] + alphas[j] * xs[j]
 
 
-@jit.parallel
-def advance(workers: int, x: Any, r: Any, alpha: Any, p: Any, q: Any) -> Any:
-    partial = np.zeros((workers, x.shape[1]))
-    for worker in prange(workers):
-        first, last, run = flat_share(x, worker, workers)
-        alphas, sums = repeated(alpha, run, x), np.zeros(run)
-        for start in range(first, last, run):
-            xs, rs, ps, qs = at(x, start), at(r, start), at(p, start), at(q, start)
-            for j in range(min(run, last - start)):
-                xs[j] += alphas[j] * ps[j]
-            for j in range(min(run, last - start)):
-                residual = rs[j] - alphas[j] * qs[j]
-                rs[j] = residual
-                sums[j] += real_product(residual, residual)
-        fold(sums, partial[worker])
-    return add_up(partial)
+@_summing
+def advance(
+    worker: int, workers: int, partial: Any, x: Any, r: Any, alpha: Any, p: Any, q: Any
+) -> None:
+    first, last, run = _flat_share(x, worker, workers)
+    alphas, sums = _repeated(alpha, run, x), np.zeros(run)
+    for start in range(first, last, run):
+        xs, rs, ps, qs = at(x, start), at(r, start), at(p, start), at(q, start)
+        for j in range(min(run, last - start)):
+            xs[j] += alphas[j] * ps[j]
+        for j in range(min(run, last - start)):
+            residual = rs[j] - alphas[j] * qs[j]
+            rs[j] = residual
+            sums[j] += real_product(residual, residual)
+    _fold(sums, partial[worker])
 
 
-@jit.parallel
-def weigh(workers: int, weights: Any, x: Any, out: Any) -> Any:
+@_summing
+def recur(
+    worker: int,
+    workers: int,
+    partial: Any,
+    y: Any,
+    beta: Any,
+    x: Any,
+    alpha: Any,
+    z: Any,
+    gamma: Any,
+) -> None:
+    first, last, run = _flat_share(y, worker, workers)
+    betas, alphas = _repeated(beta, run, y), _repeated(alpha, run, y)
+    gammas, sums = _repeated(gamma, run, y), np.zeros(run)
+    for start in range(first, last, run):
+        xs, ys, zs = at(x, start), at(y, start), at(z, start)
+        for j in range(min(run, last - start)):
+            ys[j] = betas[j] * ys[j] + alphas[j] * xs[j] + gammas[j] * zs[j]
+        for j in range(min(run, last - start)):
+            sums[j] += real_product(ys[j], ys[j])
+    _fold(sums, partial[worker])
+
+
+@_summing
+def weigh(worker: int, workers: int, partial: Any, x: Any, weights: Any, out: Any) -> None:
     rows, columns = x.shape
-    partial = np.zeros((workers, columns))
-    for worker in prange(workers):
-        first, last = jit.share(rows, worker, workers)
-        sums = np.zeros(_RUN if columns == 1 else columns)
-        if columns == 1:
-            for start in range(first, last, _RUN):
-                ws, xs, outs = at(weights, start), at(x, start), at(out, start)
-                for j in range(min(_RUN, last - start)):
-                    value = ws[j] * xs[j]
-                    sums[j] += real_product(xs[j], value)
-                    outs[j] = value
-        else:
-            for i in range(first, last):
-                weight, xs, outs = at(weights, i)[0], at(x, i * columns), at(out, i * columns)
-                for j in range(columns):
-                    value = weight * xs[j]
-                    sums[j] += real_product(xs[j], value)
-                    outs[j] = value
-        fold(sums, partial[worker])
-    return add_up(partial)
+    first, last = jit.share(rows, worker, workers)
+    sums = np.zeros(_RUN if columns == 1 else columns)
+    if columns == 1:
+        for start in range(first, last, _RUN):
+            ws, xs, outs = at(weights, start), at(x, start), at(out, start)
+            for j in range(min(_RUN, last - start)):
+                value = ws[j] * xs[j]
+                sums[j] += real_product(xs[j], value)
+                outs[j] = value
+    else:
+        for i in range(first, last):
+            weight, xs, outs = at(weights, i)[0], at(x, i * columns), at(out, i * columns)
+            for j in range(columns):
+                value = weight * xs[j]
+                sums[j] += real_product(xs[j], value)
+                outs[j] = value
+    _fold(sums, partial[worker])
 
 
 @jit.parallel
-def _all_finite(workers: int, values: Any) -> Any:
-    poison = np.zeros(workers)
-    for worker in prange(workers):
-        first, last = jit.share(values.size, worker, workers)
-        part, total = at(values, first), 0.0
-        for i in range(last - first):
-            total += abs(part[i] - part[i])  # NaN for NaN and for infinity
-        poison[worker] = total
-    return poison.sum() == 0
+def _poison(worker: int, workers: int, values: Any) -> float:
+    first, last = jit.share(values.size, worker, workers)
+    part, total = at(values, first), 0.0
+    for i in range(last - first):
+        total += abs(part[i] - part[i])  # NaN for NaN and for infinity
+    return total
 
 
 def is_finite(array: np.ndarray) -> bool:
     flat = array.ravel("K")
     flat = flat if flat.flags.carray else flat.copy()
-    return _all_finite(workers_for(flat.nbytes), flat.view(flat.real.dtype))
+    return _poison(workers_for(flat.nbytes), flat.view(flat.real.dtype)) == 0
 
 
 @jit.parallel
-def transpose(workers: int, source: Any, out: Any) -> None:
+def transpose(worker: int, workers: int, source: Any, out: Any) -> None:
     """out = sourceᵀ, both row-major, by tiles that stay in cache."""
     rows, columns = source.shape
     tile = _TRANSPOSE_TILE
-    for worker in prange(workers):
-        top, bottom = jit.share(rows, worker, workers) if rows >= columns else (0, rows)
-        left, right = jit.share(columns, worker, workers) if rows < columns else (0, columns)
-        values, target = at(source, 0), at(out, 0)
-        for i0 in range(top, bottom, tile):
-            for j0 in range(left, right, tile):
-                for j in range(j0, min(j0 + tile, right)):
-                    for i in range(i0, min(i0 + tile, bottom)):
-                        target[j * rows + i] = values[i * columns + j]
+    top, bottom = jit.share(rows, worker, workers) if rows >= columns else (0, rows)
+    left, right = jit.share(columns, worker, workers) if rows < columns else (0, columns)
+    values, target = at(source, 0), at(out, 0)
+    for i0 in range(top, bottom, tile):
+        for j0 in range(left, right, tile):
+            for j in range(j0, min(j0 + tile, right)):
+                for i in range(i0, min(i0 + tile, bottom)):
+                    target[j * rows + i] = values[i * columns + j]
