@@ -149,6 +149,12 @@ def zero_elements(typing: Any, source: Any, count: Any) -> Any:
     return _zeros(_sized(source.dtype, size), source, count)
 
 
+@intrinsic(prefer_literal=True)
+def zero_doubles(typing: Any, count: Any) -> Any:
+    """A constant number of zeros, a power of two, in float64."""
+    return _zeros(_sized(types.float64, 8 * count.literal_value), count)
+
+
 @intrinsic
 def width(typing: Any, pack: Any) -> Any:
     """How many numbers a pack holds."""
@@ -163,14 +169,48 @@ def _addresses(builder: Any, pack: Pack, pointer: Any, stride: Any = None) -> li
 
 
 def _generate_load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    addresses = _addresses(builder, signature.return_type, *arguments[1:])
-    return cgutils.pack_array(builder, [builder.load(address, align=1) for address in addresses])
+    pack, stored = signature.return_type, signature.args[1].dtype
+    as_stored = Pack(stored, pack.lanes, pack.count)
+    registers = [builder.load(a, align=1) for a in _addresses(builder, as_stored, *arguments[1:])]
+    if stored != pack.dtype:
+        registers = [builder.fpext(register, pack.register) for register in registers]
+    return cgutils.pack_array(builder, registers)
 
 
 @intrinsic
 def load(typing: Any, like: Any, pointer: Any) -> Any:
-    """A pack of the size of `like`, from consecutive memory."""
+    """A pack of the size of `like`, from consecutive memory of its precision or less."""
     return like(like, pointer), _generate_load
+
+
+def _indexed(
+    context: Any, builder: Any, pack: Pack, kind: Any, base: Any, indices: Any
+) -> list[Any]:
+    """A pointer for each lane, from a pointer to unsigned indices of that kind."""
+    loaded = [builder.load(builder.gep(indices, [_INT(i)])) for i in range(pack.count * pack.lanes)]
+    return [builder.gep(base, [context.cast(builder, i, kind.dtype, types.uintp)]) for i in loaded]
+
+
+def _lanes(builder: Any, pack: Pack, value: Any) -> list[Any]:
+    registers = [builder.extract_value(value, i) for i in range(pack.count)]
+    return [builder.extract_element(r, _INT(i)) for r in registers for i in range(pack.lanes)]
+
+
+@intrinsic
+def gather(typing: Any, like: Any, source: Any, indices: Any) -> Any:
+    """A real pack of the size of `like`, of `source[indices[0]]`, `source[indices[1]]` and so on.
+
+    It loads one by one, which is faster than the processors' own gathers.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        registers = [Pack(source.dtype, like.lanes, 1).register(ir.Undefined)] * like.count
+        for i, place in enumerate(_indexed(context, builder, like, indices, *arguments[1:])):
+            own, lane = divmod(i, like.lanes)
+            registers[own] = builder.insert_element(registers[own], builder.load(place), _INT(lane))
+        return cgutils.pack_array(builder, [builder.fpext(r, like.register) for r in registers])
+
+    return like(like, source, indices), generate
 
 
 @intrinsic
@@ -192,6 +232,19 @@ def store(typing: Any, pack: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def scatter(typing: Any, pack: Any, target: Any, indices: Any) -> Any:
+    """Write a real pack to `target[indices[0]]`, `target[indices[1]]` and so on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        places = _indexed(context, builder, pack, indices, *arguments[1:])
+        for place, value in zip(places, _lanes(builder, pack, arguments[0]), strict=True):
+            builder.store(context.cast(builder, value, pack.real, target.dtype), place)
+        return context.get_dummy_value()
+
+    return types.none(pack, target, indices), generate
+
+
+@intrinsic
 def add_row_sums(typing: Any, pack: Any, pointer: Any) -> Any:
     """Add the sum of register i's lanes to `pointer[i]`."""
 
@@ -205,6 +258,22 @@ def add_row_sums(typing: Any, pack: Any, pointer: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(pack, pointer), generate
+
+
+@intrinsic
+def lane_sum(typing: Any, pack: Any) -> Any:
+    """The sum of a real pack, always in the same order."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        terms = _lanes(builder, pack, arguments[0])
+        while half := len(terms) // 2:
+            terms = [
+                builder.fadd(a, b, flags=("nsz",))
+                for a, b in zip(terms[:half], terms[half:], strict=True)
+            ]
+        return terms[0]
+
+    return pack.real(pack), generate
 
 
 @intrinsic

@@ -1,68 +1,43 @@
 """Products with a matrix in compressed rows."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mfree.backends.cpu import jit
+from mfree.backends.cpu import jit, slices
 from mfree.backends.cpu.pointers import at
+from mfree.backends.cpu.rows import rows_of
 from mfree.backends.cpu.simd import load, store, width, zero_elements, zero_registers
 from mfree.backends.cpu.threads import workers_for
 from mfree.backends.cpu.vectors import real_product
+from mfree.core.memory import allowance
 
-# Starting a row costs about as much as this many of its entries.
-_ROW_OVERHEAD = 4
 # Above this many entries a matrix streams from memory, where fewer bytes mean less time.
 _OUT_OF_CACHE = 1 << 20
 _WINDOW = 1024
-
-
-@jit.helper
-def _first_row(starts: Any, worker: int, workers: int) -> int:
-    """Where a worker's rows begin, for equal shares of the entries."""
-    low, high = 0, starts.size - 1
-    share = (starts[high] + _ROW_OVERHEAD * high) * worker // workers
-    while low < high:
-        middle = (low + high) // 2
-        if starts[middle] + _ROW_OVERHEAD * middle < share:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-@jit.inline
-def _rows_of(starts: Any, worker: int, workers: int) -> tuple[int, int]:
-    return _first_row(starts, worker, workers), _first_row(starts, worker + 1, workers)
-
-
-@jit.inline
-def _parts(matrix: Any) -> tuple[Any, ...]:
-    starts, indices, values, order = matrix
-    return at(starts, 0), at(indices, 0), at(values, 0), at(order, 0), order.size > 0
-
-
-@jit.inline
-def _vector_rows(first: int, last: int, parts: Any, is_ordered: bool, x: Any, out: Any) -> float:
-    bounds, columns, entries, order, _ = parts
-    vector, result, form, is_square = at(x, 0), at(out, 0), 0.0, x.size == out.size
-    for turn in range(first, last):
-        row, total = order[turn] if is_ordered else turn, out.dtype.type(0)
-        for p in range(np.intp(bounds[row]), np.intp(bounds[row + 1])):
-            total += entries[p] * vector[columns[p]]
-        result[row] = total
-        if is_square:
-            form += real_product(vector[row], total)
-    return form
+# Slicing takes about as long as it saves in this many products.
+_PRODUCTS_BEFORE_SLICING = 8
 
 
 @jit.parallel
-def _times_vector(worker: int, workers: int, matrix: Any, x: Any, out: Any) -> float:
-    """Also returns Re(xᴴ out) for a square matrix, which costs next to nothing here."""
-    first, last = _rows_of(matrix[0], worker, workers)
-    if matrix[3].size:  # decided out here, so that each case gets a loop of its own
-        return _vector_rows(first, last, _parts(matrix), True, x, out)
-    return _vector_rows(first, last, _parts(matrix), False, x, out)
+def _complex_times_vector(worker: int, workers: int, matrix: Any, x: Any, out: Any) -> float:
+    """As `slices.times_vector`."""
+    bounds, columns, entries = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
+    (first, last), vector, result, form = (
+        rows_of(matrix[0], worker, workers),
+        at(x, 0),
+        at(out, 0),
+        0.0,
+    )
+    for row in range(first, last):
+        total = zero_elements(x, 1)
+        for p in range(np.intp(bounds[row]), np.intp(bounds[row + 1])):
+            total += entries[p] * load(total, at(vector, columns[p]))
+        store(total, at(result, row))
+        if x.size == out.size:
+            form += real_product(vector[row], result[row])
+    return form
 
 
 @jit.helper
@@ -87,10 +62,11 @@ def _panels(zero: Any, first: int, last: int, parts: Any, x: Any, k: int, out: A
 
 
 @jit.parallel
-def _times_block(worker: int, workers: int, matrix: Any, x: Any, out: Any) -> None:
+def _times_block(worker: int, workers: int, matrix: Any, order: Any, x: Any, out: Any) -> None:
     """In the widest panels that the block fills."""
-    (first, last), k = _rows_of(matrix[0], worker, workers), x.shape[1]
-    rows = first, last, _parts(matrix), at(x, 0), k, at(out, 0)
+    (first, last), k = rows_of(matrix[0], worker, workers), x.shape[1]
+    parts = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0), at(order, 0), order.size > 0
+    rows = first, last, parts, at(x, 0), k, at(out, 0)
     registers = k // width(zero_registers(x, 1))
     if registers >= 8:
         _panels(zero_registers(x, 8), *rows)
@@ -114,10 +90,10 @@ def _by_length(starts: np.ndarray) -> np.ndarray:
     """An order for uneven rows, sorted by length within windows; or none, if they need none.
 
     The end of a short row is a mispredicted branch, unless the last few rows were as long. With
-    few rows, the processor learns them all.
+    few rows the processor learns them all, and from memory they stream best in order.
     """
     rows = len(starts) - 1
-    if rows < 32 * _WINDOW or starts[-1] > 32 * rows:
+    if rows < 32 * _WINDOW or starts[-1] > min(32 * rows, _OUT_OF_CACHE):
         return np.empty(0, starts.dtype)
     lengths = np.minimum(np.diff(starts), 64).astype(np.uint8)
     if np.count_nonzero(lengths[1:] != lengths[:-1]) < rows // 2:
@@ -152,7 +128,7 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
 @jit.parallel
 def _count_columns(worker: int, workers: int, matrix: Any, counts: Any) -> None:
     starts, indices = matrix[0], at(matrix[1], 0)
-    (first, last), own = _rows_of(starts, worker, workers), at(counts[worker], 0)
+    (first, last), own = rows_of(starts, worker, workers), at(counts[worker], 0)
     for p in range(np.intp(starts[first]), np.intp(starts[last])):
         own[indices[p]] += 1
 
@@ -162,8 +138,8 @@ def _scatter_rows(
     worker: int, workers: int, matrix: Any, places: Any, rows: Any, values: Any
 ) -> None:
     """Each worker has places of its own in every column, so rows come out in order."""
-    (first, last), own = _rows_of(matrix[0], worker, workers), at(places[worker], 0)
-    bounds, columns, entries, _, _ = _parts(matrix)
+    (first, last), own = rows_of(matrix[0], worker, workers), at(places[worker], 0)
+    bounds, columns, entries = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
     for row in range(first, last):
         for p in range(np.intp(bounds[row]), np.intp(bounds[row + 1])):
             place = np.intp(own[columns[p]])
@@ -179,9 +155,22 @@ class CompressedRows:
     """A matrix's rows, in the narrowest types that hold them."""
 
     def __init__(self, starts: np.ndarray, indices: np.ndarray, values: Any, columns: int) -> None:
-        self._arrays = starts, indices, values, _by_length(starts)
+        self._arrays = starts, indices, values
         self._size, self._columns = (int(starts[-1]), len(starts) - 1), columns
         self._vector_cost = product_cost(*self._size, 1, 8)
+        self._slices, self._products = slices.unsliced(self._arrays, self._window()), 0
+
+    def _window(self) -> int:
+        entries, rows = self._size
+        # With few rows the processor learns their branches, and long ones have few to miss.
+        is_worth_it = rows >= 1024 and 20_000 < entries < slices.LONG * rows
+        if not is_worth_it or sum(array.nbytes for array in self._arrays) > allowance(None) / 2:
+            return 1
+        return _WINDOW if rows >= 32 * _WINDOW else _WINDOW // 4
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return _by_length(self._arrays[0])
 
     @classmethod
     def of(cls, matrix: Any) -> "CompressedRows":
@@ -194,7 +183,7 @@ class CompressedRows:
         return cls(starts, indices, _narrowed(plain(matrix.data)), columns)
 
     def adjoint(self) -> "CompressedRows":
-        (entries, rows), (starts, _, values, _) = self._size, self._arrays
+        (entries, rows), (starts, _, values) = self._size, self._arrays
         workers = max(1, min(workers_for(self._vector_cost), entries // self._columns))
         counts = np.zeros((workers, self._columns), starts.dtype)
         _count_columns(workers, self._arrays, counts)
@@ -205,11 +194,17 @@ class CompressedRows:
 
     def multiply_vector(self, x: np.ndarray, out: np.ndarray) -> float:
         """Returns Re(xᴴ out), if the matrix is square."""
-        return _times_vector(workers_for(self._vector_cost), self._arrays, x, out)
+        workers = workers_for(self._vector_cost)
+        if x.dtype.kind == "c":
+            return _complex_times_vector(workers, self._arrays, x, out)
+        self._products += 1
+        if self._products == _PRODUCTS_BEFORE_SLICING and self._slices.window > 1:
+            self._slices = slices.sliced(workers, self._arrays, self._slices.window)
+        return slices.times_vector(workers, self._arrays, self._slices, x, out)
 
     def multiply(self, x: np.ndarray, out: np.ndarray) -> None:
         if x.shape[1] == 1:
             self.multiply_vector(x, out)
         else:
             workers = workers_for(product_cost(*self._size, x.shape[1], x.itemsize))
-            _times_block(workers, self._arrays, x, out)
+            _times_block(workers, self._arrays, self._order, x, out)
