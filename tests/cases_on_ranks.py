@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 from backend_cases import SPECTRAL_CASES, check_matrix_functions, check_spectral_case
-from helpers import DTYPES, assert_close, assert_orthonormal, draw, kernel_matrix, residuals
+from helpers import (
+    DTYPES,
+    SKETCHES,
+    assert_close,
+    assert_orthonormal,
+    dilated,
+    draw,
+    kernel_matrix,
+    residuals,
+)
 from mpi4py import MPI
 
 import mfree
@@ -104,15 +113,12 @@ def test_a_wide_block_in_panels_and_a_matrix_of_zeros(rng, monkeypatch):
 
 def test_algebra(rng):
     matrix = draw(rng, (14, 9))
-    A, dilation = (
-        spread(matrix, "sparse"),
-        np.block([[np.zeros((14, 14)), matrix], [matrix.T, np.zeros((9, 9))]]),
-    )
+    A = spread(matrix, "sparse")
     gram = mfree.Gram(A) + 2 * mfree.Identity(9)
     assert_close(whole(gram.toarray()), matrix.T @ matrix + 2 * np.eye(9))
     assert_close(gram.diagonal(), (matrix**2).sum(axis=0) + 2)
     assert_close(whole(mfree.Centered(A).toarray()), matrix - matrix.mean(axis=0))
-    assert_close(mfree.svd(mfree.Dilation(A), 4).s, np.linalg.svd(dilation).S[:4], 1e4)
+    assert_close(mfree.svd(mfree.Dilation(A), 4).s, np.linalg.svd(dilated(matrix)).S[:4], 1e4)
     inverse = mfree.Inverse(spread(DEFINITE, "sparse"), rtol=1e-12)
     assert residuals(DEFINITE, whole(inverse @ np.ones(N)[own(N)]), np.ones(N)) < 1e-12
     with pytest.raises(TypeError, match="same kind of vector"):
@@ -226,7 +232,7 @@ def test_spectra(case, layout):
     check_spectral_case(case, operator, part, np.asarray, whole)
 
 
-@pytest.mark.parametrize("sketch", ["gaussian", "uniform", "importance", "pivoted"])
+@pytest.mark.parametrize("sketch", SKETCHES)
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
 def test_nystrom_is_the_one_of_a_single_process(kind, sketch):
     A = spread(DECAYING, kind)

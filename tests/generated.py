@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
-from helpers import DTYPES, RADIAL, draw, hidden, kernel_matrix
+from helpers import DTYPES, RADIAL, draw, hidden, hidden_with_matmat, kernel_matrix
 
 import mfree
 from mfree import gallery
@@ -29,7 +29,7 @@ WRAPPERS = {
     "csr": scipy.sparse.csr_array,
     "csc": scipy.sparse.csc_matrix,
     "callable": hidden,
-    "block callable": lambda matrix: hidden(matrix, matmat=matrix.dot),
+    "block callable": hidden_with_matmat,
     "LinearOperator": scipy.sparse.linalg.aslinearoperator,
     "sum": lambda matrix: 0.5 * hidden(matrix) + scipy.sparse.coo_array(matrix / 2),
 }

@@ -1,11 +1,14 @@
 """Independent truths and small builders that several test files share."""
 
 import numpy as np
+import scipy.sparse
 from scipy.spatial.distance import cdist
 
 import mfree
+from mfree import gallery
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
+SKETCHES = ["gaussian", "uniform", "importance", "pivoted"]
 
 RADIAL = {
     "gaussian": lambda r: np.exp(-(r**2) / 2),
@@ -13,6 +16,11 @@ RADIAL = {
     "matern32": lambda r: (1 + 3**0.5 * r) * np.exp(-(3**0.5) * r),
     "matern52": lambda r: (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r),
 }
+
+
+def cauchy(r):
+    """A radial function that mfree does not have built in."""
+    return 1 / (1 + r**2)
 
 
 def draw(rng, shape, dtype=np.float64):
@@ -29,6 +37,15 @@ def kernel_matrix(X, Y=None, kind="gaussian", lengthscale=1.0, variance=1.0):
     return variance * RADIAL.get(kind, kind)(cdist(X, Y, w=weights))
 
 
+def path_laplacian(n):
+    return gallery.graph_laplacian(scipy.sparse.eye_array(n, k=1) + scipy.sparse.eye_array(n, k=-1))
+
+
+def dilated(matrix):
+    m, n = matrix.shape
+    return np.block([[np.zeros((m, m)), matrix], [matrix.conj().T, np.zeros((n, n))]])
+
+
 def hidden(matrix, **options):
     """The matrix behind callables, so that no shortcut for known entries applies."""
     return mfree.asoperator(
@@ -38,6 +55,14 @@ def hidden(matrix, **options):
         like=np.empty(0, matrix.dtype),
         **options,
     )
+
+
+def hidden_with_matmat(matrix):
+    return hidden(matrix, matmat=matrix.dot)
+
+
+# A matrix as a dense array, as a sparse one, and known only by its products.
+FORMS = [np.asarray, scipy.sparse.csr_array, hidden]
 
 
 def relative_error(actual, expected):

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from helpers import DTYPES, assert_orthonormal, hidden
+from helpers import DTYPES, FORMS, assert_orthonormal
 
 import mfree
 from mfree import gallery
@@ -45,7 +45,7 @@ def random_problem(seed, function):
     near = float(rng.choice([values[n // 3], values[n // 2], 0.6]))
     options = {"near": near} if which == "near" else {"which": str(which)}
     options |= {"rtol": rng.choice([None, None, 1e-2, 1e-4, 0]), "rng": seed}
-    wrap = [np.asarray, scipy.sparse.csr_array, hidden][rng.integers(3)]
+    wrap = FORMS[rng.integers(3)]
     return matrix, wrap(matrix), int(rng.choice([1, 2, 5, 12])), options
 
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import hidden
+from helpers import SKETCHES, hidden
 from sealed import sealed_operator
 
 import mfree
@@ -119,7 +119,7 @@ def test_algorithms_touch_vectors_only_through_the_space(call):
     )
 
 
-@pytest.mark.parametrize("sketch", ["gaussian", "uniform", "importance", "pivoted"])
+@pytest.mark.parametrize("sketch", SKETCHES)
 def test_sketches_touch_vectors_only_through_the_space(sketch):
     A = sealed_operator(MATRIX)
     N, expected = (mfree.nystrom(M, 20, sketch=sketch).grow(30) for M in (A, hidden(MATRIX)))

@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg
 import scipy.ndimage
 import scipy.sparse
-from helpers import DTYPES, RADIAL, assert_close, draw, kernel_matrix
+from helpers import DTYPES, RADIAL, assert_close, cauchy, dilated, draw, kernel_matrix
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
@@ -44,10 +44,6 @@ def kernel(rng, dtype, kind="gaussian", rows=None, n=29):
     options = {"kind": kind, "lengthscale": [1, 2, 3, 2, 1], "variance": 1.5}
     factor = 1j if np.dtype(dtype).kind == "c" else 1
     return factor * mfree.Kernel(X, Y, **options), factor * kernel_matrix(X, Y, **options)
-
-
-def cauchy(r):
-    return 1 / (1 + r**2)
 
 
 def toeplitz(rng, dtype, m=13, n=20):
@@ -98,10 +94,6 @@ def combined(build, *parts):
 
 def adjoint(A):
     return A.H if isinstance(A, mfree.Operator) else A.conj().T
-
-
-def dilated(M):
-    return np.block([[np.zeros((len(M),) * 2), M], [M.conj().T, np.zeros((M.shape[1],) * 2)]])
 
 
 square = partial(dense, shape=(17, 17))

@@ -8,7 +8,15 @@ import pytest
 import scipy.sparse
 from backend_cases import SPECTRAL_CASES, check_matrix_functions, check_spectral_case
 from devices import get, open_device, put, real_gpus
-from helpers import DTYPES, assert_close, assert_orthonormal, draw, kernel_matrix, residuals
+from helpers import (
+    DTYPES,
+    SKETCHES,
+    assert_close,
+    assert_orthonormal,
+    draw,
+    kernel_matrix,
+    residuals,
+)
 
 import mfree
 from mfree import gallery
@@ -116,7 +124,7 @@ def test_spectra(device, case):
     check_spectral_case(case, there, there, back, back)
 
 
-@pytest.mark.parametrize("sketch", ["gaussian", "uniform", "importance", "pivoted"])
+@pytest.mark.parametrize("sketch", SKETCHES)
 @pytest.mark.parametrize("dtype", [np.float64, np.complex64])
 def test_nystrom(device, sketch, dtype):
     matrix = gallery.with_eigenvalues(0.6 ** np.arange(N), dtype=dtype)

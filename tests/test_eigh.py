@@ -2,19 +2,15 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse
-from helpers import draw, hidden, kernel_matrix
+from helpers import FORMS, draw, hidden, kernel_matrix, path_laplacian
 from spectra import check_eigh, run_problem
 
 import mfree
 from mfree import eigh, gallery
 
 TARGETS = [{}, {"which": "smallest"}, {"which": "magnitude"}, {"near": 0.4}]
-each_form = pytest.mark.parametrize("wrap", [np.asarray, scipy.sparse.csr_array, hidden])
+each_form = pytest.mark.parametrize("wrap", FORMS)
 each_target = pytest.mark.parametrize("target", TARGETS, ids=str)
-
-
-def path_laplacian(n):
-    return gallery.graph_laplacian(scipy.sparse.eye_array(n, k=1) + scipy.sparse.eye_array(n, k=-1))
 
 
 def assert_values(result, expected, rtol=1e-8):

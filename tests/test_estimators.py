@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import DTYPES, draw, hidden, kernel_matrix
+from helpers import DTYPES, FORMS, draw, hidden, hidden_with_matmat, kernel_matrix, path_laplacian
 
 import mfree
 from mfree import ConvergenceError, gallery, logdet, trace
@@ -18,16 +18,12 @@ def covers(estimate, truth):
     return abs(estimate.value - truth) <= estimate.error
 
 
-def blockwise(matrix):
-    return hidden(matrix, matmat=matrix.dot)
-
-
 @pytest.mark.parametrize("spectrum", SPECTRA)
 @pytest.mark.parametrize("function", [trace, logdet])
 def test_intervals_hold_the_truth_and_are_not_wide(function, spectrum):
     values = SPECTRA[spectrum]
     A, truth = (
-        blockwise(gallery.with_eigenvalues(values)),
+        hidden_with_matmat(gallery.with_eigenvalues(values)),
         (values if function is trace else np.log(values)).sum(),
     )
     options = (
@@ -44,7 +40,7 @@ def test_intervals_hold_the_truth_and_are_not_wide(function, spectrum):
 def test_trace_of_a_general_matrix(dtype, rng):
     matrix = draw(rng, (N, 5), dtype) @ draw(rng, (5, N), dtype) + np.eye(N, dtype=dtype)
     truth = np.trace(matrix.astype(complex))
-    exact, probed = trace(matrix, shift=2), trace(blockwise(matrix), rtol=1e-2)
+    exact, probed = trace(matrix, shift=2), trace(hidden_with_matmat(matrix), rtol=1e-2)
     assert covers(exact, truth + 2 * N)
     assert "exact" in exact.method
     assert abs(probed.value - truth) <= 2 * probed.error <= 0.021 * abs(truth)
@@ -64,7 +60,7 @@ def test_small_operators_are_exact(rng):
     assert float(logdet(hidden(matrix))) == pytest.approx(np.log(np.arange(1, 21)).sum(), rel=1e-14)
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, scipy.sparse.csr_array, hidden])
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("preconditioner", ["auto", None])
 @pytest.mark.parametrize(
     "values", [np.geomspace(1e-8, 1, 200), np.full(1000, 3.0), np.full(300, 0.5)]
@@ -106,14 +102,14 @@ def test_logdet_of_a_laplacian():
 @pytest.mark.parametrize(("shift", "fault"), [(0, "singular"), (-1e-2, "indefinite")])
 def test_logdet_says_singular_or_indefinite(n, shift, fault, preconditioner):
     L = gallery.graph_laplacian(gallery.power_law_graph(n))
-    for A in (L, blockwise(L), mfree.Diagonal(np.arange(n) % 7)):
+    for A in (L, hidden_with_matmat(L), mfree.Diagonal(np.arange(n) % 7)):
         with pytest.raises(ValueError, match=fault):
             logdet(A, shift=shift, preconditioner=preconditioner)
 
 
 @pytest.mark.parametrize("function", [trace, logdet])
 def test_budget(function):
-    A = blockwise(gallery.with_eigenvalues(SPECTRA["flat"]))
+    A = hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"]))
     estimate = function(A, budget=100)
     assert (estimate.products <= 100, estimate.converged) == (True, False)
     with pytest.raises(ConvergenceError, match="Raise budget"):
@@ -129,9 +125,8 @@ def test_logdet_refuses_a_preconditioner_without_a_determinant():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_good_preconditioner_does_not_hide_a_singular_matrix(seed):
-    links = scipy.sparse.eye_array(N, k=1) + scipy.sparse.eye_array(N, k=-1)
     for A in (
-        (0.1 + seed) * gallery.graph_laplacian(links),
+        (0.1 + seed) * path_laplacian(N),
         gallery.with_eigenvalues(np.linspace(1, 2, N) * (np.arange(N) > 0), rng=seed),
         gallery.with_eigenvalues(np.arange(N) < 20, rng=seed),
         N * np.eye(N) - 1,
@@ -157,7 +152,7 @@ def test_interval_covers_what_a_negative_shift_cancels(wrap):
 )
 @pytest.mark.parametrize("scale", [1e-170, 1e170])
 def test_trace_exploits_a_decaying_spectrum(values, method, most, scale):
-    estimate = trace(blockwise(scale * gallery.with_eigenvalues(values)))
+    estimate = trace(hidden_with_matmat(scale * gallery.with_eigenvalues(values)))
     assert method in estimate.method
     assert estimate.products <= most
     assert abs(estimate.value - scale * values.sum()) <= 1.5 * estimate.error
@@ -165,13 +160,17 @@ def test_trace_exploits_a_decaying_spectrum(values, method, most, scale):
 
 def test_trace_goes_on_where_memory_stops_the_sketch():
     values = 1 / np.arange(1.0, N + 1) ** 2
-    estimate = trace(blockwise(gallery.with_eigenvalues(values)), budget=500, memory=2400 * N)
+    estimate = trace(
+        hidden_with_matmat(gallery.with_eigenvalues(values)), budget=500, memory=2400 * N
+    )
     assert "deflating" in estimate.method
     assert abs(estimate.value - values.sum()) <= 1.5 * estimate.error < 4e-3
 
 
 def test_trace_with_several_shifts():
-    estimate = trace(blockwise(gallery.with_eigenvalues(SPECTRA["flat"])), shift=[1, -1], rtol=1e-2)
+    estimate = trace(
+        hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"])), shift=[1, -1], rtol=1e-2
+    )
     assert (abs(estimate.value - [3 * N, N]) <= 1.5 * estimate.error).all()
 
 
@@ -190,8 +189,7 @@ def test_logdet_with_several_shifts(n, preconditioner):
 @pytest.mark.parametrize("n", [50, 3000])
 @pytest.mark.parametrize("shift", [0, 0.5])
 def test_pseudo_determinant(n, shift):
-    links = scipy.sparse.eye_array(n, k=1) + scipy.sparse.eye_array(n, k=-1)
-    path = gallery.graph_laplacian(links)
+    path = path_laplacian(n)
     truth = np.log(shift + 4 * np.sin(np.arange(1, n) * np.pi / (2 * n)) ** 2).sum()
     estimate = logdet(path, shift=shift, nullspace=np.ones(n), rtol=0.01)
     assert abs(estimate.value - truth) <= 1.5 * estimate.error

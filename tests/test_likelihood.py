@@ -2,14 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from helpers import RADIAL, hidden, kernel_matrix
+from helpers import RADIAL, cauchy, hidden, kernel_matrix
 
 import mfree
 from mfree import gallery, gaussian_likelihood
-
-
-def cauchy(r):
-    return 1 / (1 + r * r)
 
 
 def problem(n, dimension=3, columns=()):

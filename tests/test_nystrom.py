@@ -4,12 +4,20 @@ import numba
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import DTYPES, assert_close, assert_orthonormal, draw, hidden, kernel_matrix, residuals
+from helpers import (
+    DTYPES,
+    SKETCHES,
+    assert_close,
+    assert_orthonormal,
+    draw,
+    hidden,
+    kernel_matrix,
+    residuals,
+)
 
 import mfree
 from mfree import gallery, nystrom
 
-SKETCHES = ["gaussian", "uniform", "importance", "pivoted"]
 DECAYING = 1 / np.arange(1.0, 201) ** 2
 MATRIX = gallery.with_eigenvalues(DECAYING)
 

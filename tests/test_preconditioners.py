@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.sparse.linalg
-from helpers import draw, hidden, kernel_matrix, relative_error, residuals
+from helpers import draw, hidden, hidden_with_matmat, kernel_matrix, relative_error, residuals
 
 import mfree
 from mfree import gallery, pcg, solve
@@ -155,7 +155,7 @@ def test_well_conditioned_systems_get_no_preconditioner(rng):
 
 def test_slow_solve_builds_a_sketch_and_continues(rng):
     matrix, b = gallery.with_eigenvalues(1 / np.arange(1.0, 801) ** 3), draw(rng, (800, 6))
-    for A in (matrix, hidden(matrix, matmat=matrix.dot)):
+    for A in (matrix, hidden_with_matmat(matrix)):
         solution = solve(A, b, shift=1e-6)
         assert "Nyström" in solution.method
         assert 5 * solution.iterations < pcg(A, b, shift=1e-6).iterations

@@ -2,18 +2,26 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import DTYPES, assert_close, draw, hidden, relative_error, residuals
+from helpers import (
+    DTYPES,
+    FORMS,
+    assert_close,
+    draw,
+    hidden,
+    path_laplacian,
+    relative_error,
+    residuals,
+)
 
 import mfree
 from mfree import ConvergenceError, gallery, lstsq, minres, pcg, solve
 
 SOLVERS = [solve, pcg, minres]
-WRAPS = [np.asarray, scipy.sparse.csr_array, hidden]
 MATRIX = gallery.with_eigenvalues(np.geomspace(1, 1e3, 120))
 B = np.cos(np.arange(120.0))
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_reported_residual_is_the_true_one(solver, dtype, wrap, rng):
@@ -72,7 +80,7 @@ def test_scaled_matrix(solver, dtype, scale):
     assert residuals(MATRIX, x.astype(float) * scale, B) < 1.5 * np.sqrt(np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_zero_tolerance_on_twice_the_identity(solver, wrap):
     assert np.array_equal(solver(wrap(2 * np.eye(120)), B, rtol=0).x, B / 2)
@@ -88,7 +96,7 @@ def test_each_column_meets_the_tolerance_on_its_own(solver, rng):
     assert solution.products < 2 * solution.iterations + 150  # finished columns drop out
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 def test_indefinite_matrix(wrap):
     matrix = gallery.with_eigenvalues(
         np.linspace(1, 50, 120) * np.where(np.arange(120) % 10, 1, -1)
@@ -100,7 +108,7 @@ def test_indefinite_matrix(wrap):
         pcg(wrap(matrix), B)
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("nullity", [1, 40, 120])
 def test_singular_matrix(solver, wrap, nullity):
@@ -130,7 +138,7 @@ def test_right_hand_sides_as_users_hold_them():
     for held in (b[:, None], pd.DataFrame(b), scipy.sparse.csc_array(b[:, None])):
         assert np.array_equal(solve(MATRIX, held).x, x[:, None])
     assert solve(MATRIX, np.empty((120, 0))).x.shape == (120, 0)
-    for wrap in WRAPS:
+    for wrap in FORMS:
         assert residuals(MATRIX, solve(wrap(MATRIX), b + 1j * B).x, b + 1j * B) < 1.5e-8
 
 
@@ -142,7 +150,7 @@ def test_absolute_tolerance_and_warm_start():
     assert residuals(MATRIX, warm.x, B) < 1.5e-8
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("columns", [(), (2,)])
 def test_sequence_of_shifts(solver, wrap, columns, rng):
@@ -164,8 +172,8 @@ def test_shifts_share_their_products():
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("path", [False, True])
 def test_graph_laplacian_has_its_shortest_solution(solver, wrap, path, rng):
-    links = scipy.sparse.eye_array(300, k=1) + scipy.sparse.eye_array(300, k=-1)
-    L, b = gallery.graph_laplacian(links if path else gallery.power_law_graph(300)), draw(rng, 300)
+    L = path_laplacian(300) if path else gallery.graph_laplacian(gallery.power_law_graph(300))
+    b = draw(rng, 300)
     x = solver(wrap(L), b, nullspace=np.ones(300), rtol=1e-10).x
     assert relative_error(x, np.linalg.pinv(L.toarray(), rcond=1e-12) @ b) < 1e-7
 
@@ -207,7 +215,7 @@ def test_ridge_path(rng):
     assert solution.products < 250
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])
 def test_inverse(wrap, dtype, rng):
     matrix = gallery.with_eigenvalues(np.linspace(-3.1, 20, 60), dtype=dtype)
@@ -269,10 +277,7 @@ def test_slow_callable_is_finished_by_reorthogonalising(rng):
 
 
 def test_failure_on_a_singular_matrix_keeps_a_sane_result(rng):
-    L = 0.1 * gallery.graph_laplacian(
-        -scipy.sparse.triu(gallery.laplacian(600), 1)
-        - scipy.sparse.tril(gallery.laplacian(600), -1)
-    )
+    L = 0.1 * path_laplacian(600)
     with pytest.raises(ConvergenceError, match="singular") as caught:
         solve(L, draw(rng, 600))
     assert caught.value.result.residual <= 1

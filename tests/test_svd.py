@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import assert_close, assert_orthonormal, draw, hidden, kernel_matrix
+from helpers import FORMS, assert_close, assert_orthonormal, draw, hidden, kernel_matrix
 from spectra import check_svd, run_problem
 
 import mfree
@@ -9,7 +9,7 @@ from mfree import gallery, svd
 
 DECAYING = 0.8 ** np.arange(90)
 GRADED = 10.0 ** -np.arange(0, 16, 2)
-each_form = pytest.mark.parametrize("wrap", [np.asarray, scipy.sparse.csr_array, hidden])
+each_form = pytest.mark.parametrize("wrap", FORMS)
 
 
 def test_bounds_hold_and_are_tight_on_known_spectra(searching_at_length, times):
