@@ -38,16 +38,15 @@ SPECTRAL_CASES = {
 
 
 def check_spectral_case(case, operator, vector, values_of, rows_of):
-    """The first two put a matrix and a vector on the back end, and the others fetch results."""
+    """`operator` and `vector` put an input on the back end; the last two fetch a result."""
     function, matrix, k, options, wanted = SPECTRAL_CASES[case]
     movers = {"B": operator, "nullspace": vector}
     moved = {name: movers.get(name, lambda v: v)(value) for name, value in options.items()}
     result, mass = function(operator(matrix), k, **moved), options.get("B")
     if function is mfree.eigh:
         values, V = values_of(result.w), rows_of(result.V)
-        truth = scipy.linalg.eigvalsh(matrix.toarray(), None if mass is None else mass.toarray())[
-            wanted
-        ]
+        dense_mass = None if mass is None else mass.toarray()
+        truth = scipy.linalg.eigvalsh(matrix.toarray(), dense_mass)[wanted]
         misfits = matrix @ V - (V if mass is None else mass @ V) * values
     else:
         values, U, V = values_of(result.s), rows_of(result.U), rows_of(result.Vh.T).conj()

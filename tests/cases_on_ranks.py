@@ -70,15 +70,8 @@ def on_last(faulty, clean):
 
 
 def assert_same_on_all(*values):
-    assert (
-        len(
-            {
-                pickle.dumps([np.asarray(v).tolist() for v in rank])
-                for rank in COMM.allgather(values)
-            }
-        )
-        == 1
-    )
+    mine = pickle.dumps([np.asarray(value).tolist() for value in values])
+    assert len(set(COMM.allgather(mine))) == 1
 
 
 KINDS = ["dense", "sparse", "operator", "function"]
@@ -129,9 +122,8 @@ def test_draws_do_not_depend_on_the_split():
     n, dtype = 70_000, np.dtype(np.complex64)
     split, single = SplitSpace.of_rows(Team.of(COMM), len(range(n)[own(n)])), CpuSpace(n)
     for signs in (False, True):
-        ours, theirs = (
-            s.random(3, dtype, np.random.default_rng(1), signs=signs) for s in (split, single)
-        )
+        ours = split.random(3, dtype, np.random.default_rng(1), signs=signs)
+        theirs = single.random(3, dtype, np.random.default_rng(1), signs=signs)
         assert (whole(ours) == theirs).all()
     weights = np.arange(n)[:, None] % 3.0
     expected = single.sample_rows(weights, 50, np.random.default_rng(2))
@@ -177,10 +169,8 @@ def test_solves(rng, kind):
     A, b, rows = spread(DEFINITE, kind), draw(rng, (N, 2)) * [1e-170, 1e170], own(N)
     for function in (mfree.solve, mfree.pcg, mfree.minres):
         solution = function(A, b[rows], rtol=1e-9)
-        assert (
-            residuals(DEFINITE, whole(solution.x) * [1e170, 1e-170], b * [1e170, 1e-170]).max()
-            < 1e-9
-        )
+        undo = [1e170, 1e-170]
+        assert residuals(DEFINITE, whole(solution.x) * undo, b * undo).max() < 1e-9
         assert_same_on_all(solution.residual, solution.history, solution.method)
     b, shifts = draw(rng, N, np.complex128), [0.0, 5.0]
     for shift, x in zip(shifts, whole(mfree.solve(A, b[rows], shift=shifts).x, 1), strict=True):
@@ -210,9 +200,8 @@ def test_a_null_space_and_a_first_guess(rng):
 def test_least_squares_and_svd(rng, kind, shape):
     matrix, b = draw(rng, shape, np.complex128), draw(rng, shape[0])
     A = spread(matrix, kind)
-    assert_close(
-        whole(mfree.lstsq(A, b[own_rows(A)], rtol=1e-13).x), np.linalg.lstsq(matrix, b)[0], 1e5
-    )
+    x = mfree.lstsq(A, b[own_rows(A)], rtol=1e-13).x
+    assert_close(whole(x), np.linalg.lstsq(matrix, b)[0], 1e5)
     result, expected = mfree.svd(A, 4, rtol=1e-11), mfree.svd(matrix, 4, rtol=1e-11)
     assert (abs(result.s - np.linalg.svd(matrix).S[:4]) <= result.value_bounds).all()
     assert_close(whole(result.U), expected.U, 1e6)
@@ -274,19 +263,14 @@ def test_a_kernel_gets_the_preconditioner_of_a_single_process(rng, kind, scale, 
     assert abs(ours.iterations - theirs.iterations) <= 2
     assert residuals(single + 1e-3 * mfree.Identity(n), whole(ours.x), y) < 1.5e-8
     # With equal preconditioners and equal probes, the estimates differ only by rounding.
-    first, second = (
-        mfree.logdet(A, shift=1e-3, preconditioner=solution.preconditioner)
-        for A, solution in [(K, ours), (single, theirs)]
-    )
+    first = mfree.logdet(K, shift=1e-3, preconditioner=ours.preconditioner)
+    second = mfree.logdet(single, shift=1e-3, preconditioner=theirs.preconditioner)
     assert first.value == pytest.approx(second.value, rel=1e-7)
 
 
 def test_a_factor_that_fails_on_one_rank_is_given_up_on_all(rng, monkeypatch):
-    X, y, options = (
-        rng.random((2500, 2)),
-        rng.random(2500),
-        {"kind": "matern32", "lengthscale": 0.05},
-    )
+    X, y = rng.random((2500, 2)), rng.random(2500)
+    options = {"kind": "matern32", "lengthscale": 0.05}
     attempts = []
     if IS_LAST:
         monkeypatch.setattr(triangular, "factor_groups", lambda *unused: attempts.append(1))
@@ -302,10 +286,8 @@ def test_a_factor_that_fails_on_one_rank_is_given_up_on_all(rng, monkeypatch):
 @pytest.mark.parametrize("preconditioner", ["auto", None])
 def test_the_likelihood_is_that_of_a_single_process(rng, preconditioner):
     X, y, rows = rng.random((500, 2)), rng.random(500), own(500)
-    kernel, options = (
-        {"lengthscale": [0.2, 0.3], "variance": 2},
-        {"noise": 0.5, "preconditioner": preconditioner},
-    )
+    kernel = {"lengthscale": [0.2, 0.3], "variance": 2}
+    options = {"noise": 0.5, "preconditioner": preconditioner}
     ours = mfree.gaussian_likelihood(mfree.mpi.Kernel(X[rows], COMM, **kernel), y[rows], **options)
     theirs = mfree.gaussian_likelihood(mfree.Kernel(X, **kernel), y, **options)
     assert ours.value == pytest.approx(theirs.value, abs=max(theirs.error / 10, 1e-8))

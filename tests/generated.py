@@ -76,9 +76,8 @@ class Case:
         if self.kind == "low rank":
             U = (scale**0.5 * draw(self.rng, (n, 3), dtype)).astype(dtype)
             exact, shift = U.astype(np.promote_types(dtype, float)), float(scale * values[-1])
-            return mfree.LowRank(U) + shift * mfree.Identity(
-                n
-            ), exact @ exact.conj().T + shift * np.eye(n)
+            A = mfree.LowRank(U) + shift * mfree.Identity(n)
+            return A, exact @ exact.conj().T + shift * np.eye(n)
         if self.kind == "kernel":
             X = gallery.points(n, self.pick(1, 2, 6), rng=self.rng).astype(real)
             options = {
@@ -87,14 +86,12 @@ class Case:
                 "variance": scale,
             }
             noise = (scale * 0.01 * values).astype(real)
-            return mfree.Kernel(X, **options) + mfree.Diagonal(noise), kernel_matrix(
-                X, **options
-            ) + np.diag(noise)
+            A = mfree.Kernel(X, **options) + mfree.Diagonal(noise)
+            return A, kernel_matrix(X, **options) + np.diag(noise)
         if self.kind == "mesh":
             mesh = gallery.laplacian((n // 8 + 1, min(n, 8)))
-            mesh = (
-                scale * (mesh + 0.3 * values[0] * scipy.sparse.eye_array(mesh.shape[0]))
-            ).astype(dtype)
+            mesh = mesh + 0.3 * values[0] * scipy.sparse.eye_array(mesh.shape[0])
+            mesh = (scale * mesh).astype(dtype)
             return mesh, mesh.toarray()
         matrix = gallery.with_eigenvalues(scale * values, dtype=dtype, rng=self.rng)
         if self.kind == "Kronecker":

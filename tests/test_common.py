@@ -39,9 +39,8 @@ each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
 def answer(result):
-    return next(
-        getattr(result, n) for n in ("x", "s", "w", "value", "eigenvalues") if hasattr(result, n)
-    )
+    names = "x", "s", "w", "value", "eigenvalues"
+    return next(getattr(result, name) for name in names if hasattr(result, name))
 
 
 @each_call
@@ -73,10 +72,8 @@ def test_same_call_gives_the_same_bits(call):
 
 
 def test_seeds_differ():
-    assert (
-        mfree.trace(hidden(MATRIX), rtol=0.1, rng=1).value
-        != mfree.trace(hidden(MATRIX), rtol=0.1, rng=2).value
-    )
+    first, second = (mfree.trace(hidden(MATRIX), rtol=0.1, rng=seed) for seed in (1, 2))
+    assert first.value != second.value
 
 
 @each_call
@@ -107,16 +104,14 @@ def test_convergence_error_pickles():
 
 def test_estimate_prints_the_digits_that_matter():
     fields = {"converged": True, "products": 0, "method": "", "history": np.zeros(0)}
-    assert (
-        repr(mfree.Estimate(value=-54892.1234, error=3.41, **fields)) == "Estimate(-54892.1 ± 3.4)"
-    )
+    estimate = mfree.Estimate(value=-54892.1234, error=3.41, **fields)
+    assert repr(estimate) == "Estimate(-54892.1 ± 3.4)"
 
 
 @each_call
 def test_algorithms_touch_vectors_only_through_the_space(call):
-    assert np.allclose(
-        answer(call(sealed_operator(MATRIX))), answer(call(hidden(MATRIX))), rtol=1e-2, atol=1e-3
-    )
+    sealed, plain = call(sealed_operator(MATRIX)), call(hidden(MATRIX))
+    assert np.allclose(answer(sealed), answer(plain), rtol=1e-2, atol=1e-3)
 
 
 @pytest.mark.parametrize("sketch", SKETCHES)

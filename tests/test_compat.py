@@ -20,9 +20,8 @@ MASS = gallery.with_eigenvalues(np.linspace(1, 2, 40), rng=1)
 @pytest.mark.parametrize("name", compat.__all__)
 def test_signatures_are_scipys(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (compat, sla))
-    assert {n: p.default for n, p in theirs.items()}.items() <= {
-        n: p.default for n, p in ours.items()
-    }.items()
+    for parameter in theirs.values():
+        assert ours[parameter.name].default == parameter.default, parameter.name
     # In older versions of SciPy, rng is called random_state, or is absent.
     positional = [n for n, p in theirs.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert [n.replace("random_state", "rng") for n in positional] == list(ours)[: len(positional)]
@@ -38,7 +37,8 @@ def test_iterates_and_info_are_scipys(name, M):
         assert (x.shape, info) == ((150,), 5)
     assert np.allclose(ours, theirs, rtol=0, atol=1e-12)
     x, info = getattr(compat, name)(L, B, "Mb", M=M, rtol=1e-10)
-    assert (info, residuals(L, x, B) <= 1e-10) == (0, True)
+    assert info == 0
+    assert residuals(L, x, B) <= 1e-10
 
 
 def test_minres_subtracts_its_shift():

@@ -76,9 +76,9 @@ def diagonal(rng, dtype, n=17):
 
 def low_rank(rng, dtype, n=17, symmetric=False):
     U, V = draw(rng, (n, 3), dtype), draw(rng, (n, 3), dtype)
-    return (
-        (mfree.LowRank(U), U @ U.conj().T) if symmetric else (mfree.LowRank(U, V), U @ V.conj().T)
-    )
+    if symmetric:
+        return mfree.LowRank(U), U @ U.conj().T
+    return mfree.LowRank(U, V), U @ V.conj().T
 
 
 def combined(build, *parts):
@@ -267,9 +267,8 @@ def test_algebra_keeps_what_is_known(rng):
 def test_algebra_with_other_matrices(rng):
     A, matrix = square(rng, np.float64)
     other = scipy.sparse.eye_array(17) * 2
-    assert_close(
-        (other @ A + matrix - A @ aslinearoperator(matrix)).toarray(), 3 * matrix - matrix @ matrix
-    )
+    mixed = other @ A + matrix - A @ aslinearoperator(matrix)
+    assert_close(mixed.toarray(), 3 * matrix - matrix @ matrix)
     assert_close(sum([A, A**2, np.float32(2) * A]).toarray(), 3 * matrix + matrix @ matrix)
     with pytest.raises(ValueError, match="cannot be added"):
         A + mfree.Identity(3)

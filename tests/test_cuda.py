@@ -38,9 +38,8 @@ def device(request, monkeypatch):
         monkeypatch.setattr(launch, "_FEWEST_BLOCKS", 2)
         monkeypatch.setattr(launch, "_THREADS_FOR_COLUMNS", 8)
         if "real_geometry" not in request.node.name:
-            monkeypatch.setattr(
-                fused, "GEOMETRIES", dict.fromkeys(fused.GEOMETRIES, fused.Geometry(4, 2))
-            )
+            tiny = dict.fromkeys(fused.GEOMETRIES, fused.Geometry(4, 2))
+            monkeypatch.setattr(fused, "GEOMETRIES", tiny)
     return open_device(request.param, monkeypatch)
 
 
@@ -133,9 +132,8 @@ def test_compiled_to_ptx(monkeypatch, kind, dtype):
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: hopper)
     real, radial = numba.from_dtype(dtype), fused.radial_function(kind, dtype)
     points = real[:, ::1], real[:, ::1], real[::1]
-    product = fused.product_kernel(
-        radial, dtype, fused.GEOMETRIES[dtype], KINDS.index(kind) % 2 == 0
-    )
+    is_isotropic = KINDS.index(kind) % 2 == 0  # the kinds take turns, to compile both variants
+    product = fused.product_kernel(radial, dtype, fused.GEOMETRIES[dtype], is_isotropic)
     for kernel, others in [
         (product, (real[:, ::1], real[:, :, :, ::1], numba.int64, numba.int64, numba.boolean)),
         (fused.columns_kernel(radial, dtype), (numba.int64[::1], real[:, ::1])),

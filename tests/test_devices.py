@@ -44,9 +44,8 @@ def torch_device(request, monkeypatch):
 
 def operator(device, matrix, kind="dense"):
     if "function" not in kind:
-        return mfree.asoperator(
-            put(device, scipy.sparse.csr_array(matrix) if kind == "sparse" else matrix)
-        )
+        stored = scipy.sparse.csr_array(matrix) if kind == "sparse" else matrix
+        return mfree.asoperator(put(device, stored))
     forward, backward = put(device, matrix), put(device, matrix.conj().T)
     blocks = {"matmat": forward.__matmul__} if "block" in kind else {}
     return mfree.asoperator(
@@ -214,9 +213,8 @@ def test_kernel_solve_and_logdet(rng, kernel_device, monkeypatch, kind, scale, d
     monkeypatch.setattr("mfree.backends.array_api.device_space._GPU_SPEED", 1.0)
     device, X, y = kernel_device, rng.random((2500, dimension)), rng.random(2500)
     noise = 1e-3 * (1 + rng.random(2500))
-    K = mfree.Kernel(put(device, X), kind=kind, lengthscale=scale) + mfree.Diagonal(
-        put(device, noise)
-    )
+    K = mfree.Kernel(put(device, X), kind=kind, lengthscale=scale)
+    K = K + mfree.Diagonal(put(device, noise))
     matrix = kernel_matrix(X, kind=kind, lengthscale=scale) + np.diag(noise)
     solution = mfree.solve(K, put(device, y))
     assert ("Vecchia" in solution.method) == (kind != "gaussian")

@@ -53,9 +53,8 @@ def test_a_path_beside_an_isolated_node(wrap, either_way):
     [((70, 70), 0, "LU"), ((70, 70), -3, "LU"), ((24, 24, 24), 0, "Chebyshev")],
 )
 def test_smallest_of_a_mesh_with_their_multiplicity(dims, shift, choice):
-    result = eigh(
-        gallery.laplacian(dims) + shift * mfree.Identity(np.prod(dims)), 5, which="smallest"
-    )
+    A = gallery.laplacian(dims) + shift * mfree.Identity(np.prod(dims))
+    result = eigh(A, 5, which="smallest")
     assert choice in result.method
     assert_values(result, gallery.laplacian_eigenvalues(dims)[:5] + shift, 1.5e-8)
 
@@ -115,10 +114,8 @@ def test_nullspace_is_left_out(wrap, sign, target, either_way):
 
 def test_a_given_preconditioner_saves_products(searching):
     L = gallery.laplacian((40, 30))
-    plain, helped = (
-        eigh(hidden(L), 2, which="smallest", preconditioner=choice)
-        for choice in (None, mfree.Inverse(L, shift=0.02))
-    )
+    plain = eigh(hidden(L), 2, which="smallest", preconditioner=None)
+    helped = eigh(hidden(L), 2, which="smallest", preconditioner=mfree.Inverse(L, shift=0.02))
     assert_values(helped, gallery.laplacian_eigenvalues((40, 30))[:2])
     assert helped.products < plain.products / 4
 

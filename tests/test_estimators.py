@@ -22,14 +22,10 @@ def covers(estimate, truth):
 @pytest.mark.parametrize("function", [trace, logdet])
 def test_intervals_hold_the_truth_and_are_not_wide(function, spectrum):
     values = SPECTRA[spectrum]
-    A, truth = (
-        hidden_with_matmat(gallery.with_eigenvalues(values)),
-        (values if function is trace else np.log(values)).sum(),
-    )
-    options = (
-        {"rtol": 3e-3, "atol": 3, "preconditioner": None} if function is logdet else {"rtol": 3e-3}
-    )
-    estimates = [function(A, rng=seed, **options) for seed in range(60)]
+    A = hidden_with_matmat(gallery.with_eigenvalues(values))
+    truth = (values if function is trace else np.log(values)).sum()
+    options = {"atol": 3, "preconditioner": None} if function is logdet else {}
+    estimates = [function(A, rtol=3e-3, rng=seed, **options) for seed in range(60)]
     assert sum(covers(estimate, truth) for estimate in estimates) >= 53
     assert all("probes" in estimate.method for estimate in estimates)
     errors = [abs(estimate.value - truth) for estimate in estimates]
@@ -54,7 +50,7 @@ def test_trace_of_a_traceless_operator_returns_promptly():
     assert estimate.products < 200
 
 
-def test_small_operators_are_exact(rng):
+def test_small_operators_are_exact():
     matrix = gallery.with_eigenvalues(np.arange(1.0, 21))
     assert float(trace(hidden(matrix))) == pytest.approx(210, rel=1e-14)
     assert float(logdet(hidden(matrix))) == pytest.approx(np.log(np.arange(1, 21)).sum(), rel=1e-14)
@@ -111,7 +107,8 @@ def test_logdet_says_singular_or_indefinite(n, shift, fault, preconditioner):
 def test_budget(function):
     A = hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"]))
     estimate = function(A, budget=100)
-    assert (estimate.products <= 100, estimate.converged) == (True, False)
+    assert estimate.products <= 100
+    assert not estimate.converged
     with pytest.raises(ConvergenceError, match="Raise budget"):
         function(A, budget=100, rtol=1e-6)
     # Enough to read every column at first, but not once probing has begun.
@@ -160,17 +157,15 @@ def test_trace_exploits_a_decaying_spectrum(values, method, most, scale):
 
 def test_trace_goes_on_where_memory_stops_the_sketch():
     values = 1 / np.arange(1.0, N + 1) ** 2
-    estimate = trace(
-        hidden_with_matmat(gallery.with_eigenvalues(values)), budget=500, memory=2400 * N
-    )
+    A = hidden_with_matmat(gallery.with_eigenvalues(values))
+    estimate = trace(A, budget=500, memory=2400 * N)
     assert "deflating" in estimate.method
     assert abs(estimate.value - values.sum()) <= 1.5 * estimate.error < 4e-3
 
 
 def test_trace_with_several_shifts():
-    estimate = trace(
-        hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"])), shift=[1, -1], rtol=1e-2
-    )
+    A = hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"]))
+    estimate = trace(A, shift=[1, -1], rtol=1e-2)
     assert (abs(estimate.value - [3 * N, N]) <= 1.5 * estimate.error).all()
 
 
@@ -218,10 +213,11 @@ def test_structure_gives_exact_determinants(A):
 
 
 def test_structure_shows_a_singular_matrix():
-    for A in (mfree.LowRank(np.ones(9)), mfree.Circulant([2, -1, 0, -1])):
+    ring = mfree.Circulant([2, -1, 0, -1])
+    for A in (mfree.LowRank(np.ones(9)), ring):
         with pytest.raises(ValueError, match="singular"):
             logdet(A)
-    assert logdet(A, nullspace=np.ones(4)).value == pytest.approx(np.log(16))
+    assert logdet(ring, nullspace=np.ones(4)).value == pytest.approx(np.log(16))
 
 
 def test_dominance_spares_a_full_solve_but_proves_nothing_false():

@@ -23,10 +23,8 @@ def test_entries_of_near_repeated_and_far_points(kind, dimension, offset, rng):
     assert np.abs(entries - kernel_matrix(X, **options)).max() <= 3e-12
     assert (entries[np.arange(25), np.arange(25, 50)] == 3).all()
     single = X.astype(np.float32)
-    assert (
-        np.abs(mfree.Kernel(single, **options).toarray() - kernel_matrix(single, **options)).max()
-        <= 3e-5
-    )
+    entries = mfree.Kernel(single, **options).toarray()
+    assert np.abs(entries - kernel_matrix(single, **options)).max() <= 3e-5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -52,7 +50,8 @@ def test_schedules_cover_each_tile_once_without_conflicts(mirror, tiles, workers
             visits[top:bottom, left:right] += 1
             writers[list({*range(top, bottom), *(range(left, right) if mirror else ())})] += 1
         assert writers.max() <= 1
-    assert (visits[np.triu_indices(tiles)] == 1).all() if mirror else (visits == 1).all()
+    needed = visits[np.triu_indices(tiles)] if mirror else visits
+    assert (needed == 1).all()
 
 
 def test_points_far_from_the_origin():

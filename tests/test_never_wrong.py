@@ -44,15 +44,12 @@ def _assert_solved(case, matrix, x, b, rtol):
 
 def solves(case):
     (shift, matrix, values), b = _shifted(case), case.vectors()
-    function, rtol = (
-        case.pick(mfree.solve, mfree.solve, mfree.pcg, mfree.minres),
-        case.pick(None, 1e-3),
-    )
+    function = case.pick(mfree.solve, mfree.solve, mfree.pcg, mfree.minres)
+    rtol = case.pick(None, 1e-3)
     is_hard = np.abs(values).min() * (rtol or case.eps**0.25) <= 10 * case.eps * case.norm
     is_indefinite = function is mfree.pcg and values[0] < case.noise
-    options = case.pick(
-        {}, {}, {"x0": b / (case.scale * (case.norm or 1))}, {"preconditioner": None}
-    )
+    guess = b / (case.scale * (case.norm or 1))
+    options = case.pick({}, {}, {"x0": guess}, {"preconditioner": None})
     is_plain = function is not mfree.solve or "preconditioner" in options
     is_slow = is_hard or (is_plain and np.abs(values).min() < 1e-6 * case.norm)
     with excused(singular=is_hard, reach=is_hard, maxiter=is_slow, definite=is_indefinite):
@@ -69,16 +66,12 @@ def inverse(case):
 
 def least_squares(case):
     A, matrix = case.rectangular()
-    b, shift = (
-        case.rng.standard_normal(len(matrix)).astype(case.dtype),
-        case.pick(0, 0.01) * case.norm**2,
-    )
+    b = case.rng.standard_normal(len(matrix)).astype(case.dtype)
+    shift = case.pick(0, 0.01) * case.norm**2
     left, values, right = np.linalg.svd(matrix, full_matrices=False)
     kept = values > case.noise
-    is_hard = (
-        not shift
-        and ((values > case.eps * case.norm) & (values < case.eps ** (1 / 3) * case.norm)).any()
-    )
+    is_small = (values > case.eps * case.norm) & (values < case.eps ** (1 / 3) * case.norm)
+    is_hard = not shift and is_small.any()
     with excused(converge=is_hard):
         x = mfree.lstsq(A, b, shift=shift * case.scale**2).x.astype(complex) * case.scale
         gains = values[kept] / (values[kept] ** 2 + shift)
@@ -125,7 +118,7 @@ def _assert_covered(estimate, truth, unit=1.0, slack=0.0):
 
 
 def _function(case):
-    """Its name or itself, its values on the spectrum, its unit, and whether it is defined there."""
+    """f, a shift, the true f(A + shift), its unit and rounding error, and whether it is defined."""
     shift, _, values = _shifted(case)
     is_definite = values[0] > case.noise
     size = (case.norm or 1) * case.scale
@@ -137,27 +130,19 @@ def _function(case):
     with np.errstate(all="ignore"):
         images, vectors = true(values), np.linalg.eigh(case.matrix)[1]
         doubt = np.abs(true(values + case.eps * case.norm * 4) - images).max()
-        return (
-            name,
-            shift * case.scale,
-            vectors * images @ vectors.conj().T,
-            unit,
-            doubt,
-            is_defined,
-        )
+        truth = vectors * images @ vectors.conj().T
+    return name, shift * case.scale, truth, unit, doubt, is_defined
 
 
 def _excused_unless(is_defined):
-    return excused(
-        **dict.fromkeys(["singular", "definite", "defined", "negative", "finite"], not is_defined)
-    )
+    words = ["singular", "definite", "defined", "negative", "finite"]
+    return excused(**dict.fromkeys(words, not is_defined))
 
 
 def trace(case):
     if case.pick(True, False):
-        _assert_covered(
-            mfree.trace(case.A, rng=case.rng), case.values.sum(), case.scale, case.noise / 10
-        )
+        estimate = mfree.trace(case.A, rng=case.rng)
+        _assert_covered(estimate, case.values.sum(), case.scale, case.noise / 10)
         return
     f, shift, truth, unit, doubt, is_defined = _function(case)
     with _excused_unless(is_defined):
@@ -167,9 +152,8 @@ def trace(case):
 
 
 def diagonal(case):
-    f, shift, truth, unit, doubt, is_defined = case.pick(
-        _function(case), (None, 0, case.matrix, case.scale, case.noise / 10, True)
-    )
+    no_function = None, 0, case.matrix, case.scale, case.noise / 10, True
+    f, shift, truth, unit, doubt, is_defined = case.pick(_function(case), no_function)
     with _excused_unless(is_defined):
         estimate = mfree.diagonal(case.A, f, shift=shift, rng=case.rng)
         if is_defined:
@@ -194,9 +178,8 @@ def logdet(case):
         assert values[0] > -1e-15 * case.norm
         if values[0] > 1e-13 * case.norm:
             doubt = 1e-15 * (case.norm / values + abs(np.log(case.scale))).sum()  # of the truth
-            _assert_covered(
-                estimate, np.log(values).sum() + case.n * np.log(case.scale), slack=doubt
-            )
+            truth = np.log(values).sum() + case.n * np.log(case.scale)
+            _assert_covered(estimate, truth, slack=doubt)
 
 
 def gaussian_likelihood(case):
@@ -215,6 +198,7 @@ def gaussian_likelihood(case):
         _assert_covered(estimate, -(fit + logs) / 2, slack=1e-14 * abs(logs))
 
 
+# A check that is listed twice gets twice the cases.
 CHECKS = [solves, solves, inverse, least_squares, nystrom, svd, eigh]
 CHECKS += [trace, diagonal, funm_multiply, logdet, gaussian_likelihood]
 

@@ -48,9 +48,8 @@ def test_without_oversampling_it_is_the_textbook_formula(sketch):
         return MATRIX @ v
 
     seen = []
-    N = nystrom(
-        mfree.asoperator(record, shape=(200, 200), dtype=float), 15, oversample=0, sketch=sketch
-    )
+    A = mfree.asoperator(record, shape=(200, 200), dtype=float)
+    N = nystrom(A, 15, oversample=0, sketch=sketch)
     omega = np.transpose(seen[2:17])  # after the two that probe for symmetry
     C = MATRIX @ omega
     assert np.abs(N.toarray() - C @ np.linalg.pinv(omega.T @ C) @ C.T).max() < 1e-12

@@ -102,9 +102,8 @@ def test_rough_kernel_gets_a_vecchia_factor(dtype, rng):
     assert "Vecchia" in solution.method
     plain = pcg(mfree.Kernel(X, **options), b, shift=1e-2, rtol=1e-3)
     assert 5 * solution.iterations <= plain.iterations
-    assert (
-        residuals(kernel_matrix(X, **options) + 1e-2 * np.eye(4000), solution.x, b).max() < 1.1e-3
-    )
+    matrix = kernel_matrix(X, **options) + 1e-2 * np.eye(4000)
+    assert residuals(matrix, solution.x, b).max() < 1.1e-3
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "matern12"])
@@ -208,9 +207,8 @@ def test_inverse_keeps_its_set_up(rng, monkeypatch):
     inverse = mfree.Inverse(mfree.Kernel(X, lengthscale=0.2), shift=1e-2)
     inverse @ b
     monkeypatch.delattr("mfree.solvers.repeated.make_plan")
-    assert (
-        residuals(kernel_matrix(X, lengthscale=0.2) + 1e-2 * np.eye(1000), inverse @ b, b) < 1.5e-8
-    )
+    matrix = kernel_matrix(X, lengthscale=0.2) + 1e-2 * np.eye(1000)
+    assert residuals(matrix, inverse @ b, b) < 1.5e-8
 
 
 @pytest.mark.parametrize("offset", [0, 1e7])  # far out, float32 cannot tell near points apart

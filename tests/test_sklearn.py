@@ -67,9 +67,8 @@ def test_scikit_learns_own_checks(estimator, monkeypatch):
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_kernel_ridge(options, is_weighted):
     weights = 0.5 * (np.arange(1200) % 11) if is_weighted else None
-    ours, theirs = (
-        m(**options).fit(X, Y, weights) for m in (KernelRidge, kernel_ridge.KernelRidge)
-    )
+    ours = KernelRidge(**options).fit(X, Y, weights)
+    theirs = kernel_ridge.KernelRidge(**options).fit(X, Y, weights)
     assert relative_error(ours.dual_coef_, theirs.dual_coef_) < 1e-6
     assert relative_error(ours.predict(NEW), theirs.predict(NEW)) < 1e-6
 
@@ -150,15 +149,12 @@ def test_fit_reaches_scikit_learns_optimum(kernel):
 
 
 def test_draws_on_many_points_have_the_posteriors_moments():
-    model = GaussianProcessRegressor(Matern(0.2, nu=0.5), alpha=0.05, optimizer=None).fit(
-        X[:150], Y[:150, 0]
-    )
+    model = GaussianProcessRegressor(Matern(0.2, nu=0.5), alpha=0.05, optimizer=None)
+    model.fit(X[:150], Y[:150, 0])
     points = gallery.points(1001, rng=3)
     mean, covariance = model.predict(points, return_cov=True)
-    whitened = np.linalg.solve(
-        np.linalg.cholesky(covariance[:200, :200]),
-        model.sample_y(points, 16)[:200] - mean[:200, None],
-    )
+    root = np.linalg.cholesky(covariance[:200, :200])
+    whitened = np.linalg.solve(root, model.sample_y(points, 16)[:200] - mean[:200, None])
     assert abs(whitened.mean()) < 0.06
     assert whitened.var() == pytest.approx(1, abs=0.1)
 

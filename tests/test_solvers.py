@@ -98,9 +98,8 @@ def test_each_column_meets_the_tolerance_on_its_own(solver, rng):
 
 @pytest.mark.parametrize("wrap", FORMS)
 def test_indefinite_matrix(wrap):
-    matrix = gallery.with_eigenvalues(
-        np.linspace(1, 50, 120) * np.where(np.arange(120) % 10, 1, -1)
-    )
+    signs = np.where(np.arange(120) % 10, 1, -1)
+    matrix = gallery.with_eigenvalues(np.linspace(1, 50, 120) * signs)
     solution = solve(wrap(matrix), B)
     assert "MINRES" in solution.method
     assert residuals(matrix, solution.x, B) < 1.5e-8
@@ -196,11 +195,8 @@ def test_least_squares(dtype, shape, rank, shift, wrap, rng):
 def test_least_squares_is_more_accurate_than_the_normal_equations(rng):
     matrix, x = gallery.with_singular_values(np.geomspace(1e-6, 1, 30), (200, 30)), draw(rng, 30)
     normal = np.linalg.solve(matrix.T @ matrix, matrix.T @ (matrix @ x))
-    assert (
-        relative_error(lstsq(matrix, matrix @ x, rtol=1e-14).x, x)
-        < 1e-8
-        < relative_error(normal, x)
-    )
+    ours = lstsq(matrix, matrix @ x, rtol=1e-14).x
+    assert relative_error(ours, x) < 1e-8 < relative_error(normal, x)
 
 
 def test_ridge_path(rng):
@@ -208,10 +204,8 @@ def test_ridge_path(rng):
     shifts = np.geomspace(1e-4, 1, 10)
     solution = lstsq(hidden(matrix), b, shift=shifts, rtol=1e-11)
     for x, shift in zip(solution.x, shifts, strict=True):
-        assert (
-            relative_error(x, np.linalg.solve(matrix.T @ matrix + shift * np.eye(80), matrix.T @ b))
-            < 1e-6
-        )
+        expected = np.linalg.solve(matrix.T @ matrix + shift * np.eye(80), matrix.T @ b)
+        assert relative_error(x, expected) < 1e-6
     assert solution.products < 250
 
 

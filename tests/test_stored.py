@@ -27,10 +27,8 @@ def test_uneven_rows_at_every_panel_width(dtype, rng):
     matrix.data = draw(rng, matrix.nnz, dtype)
     A = asoperator(matrix)
     for columns in (1, 2, 3, 5, 8, 17, 21, 33, 43, 70):
-        x, y = (
-            draw(rng, (35_000, columns), dtype),
-            np.asfortranarray(draw(rng, (34_000, columns), dtype)),
-        )
+        x = draw(rng, (35_000, columns), dtype)
+        y = np.asfortranarray(draw(rng, (34_000, columns), dtype))
         assert_close(A @ x, matrix @ x)
         assert_close(A.H @ y, matrix.conj().T @ y)
 
@@ -72,14 +70,16 @@ def test_index_out_of_range(form, index):
 @pytest.mark.filterwarnings("ignore:The default value for `spmatrix`")  # from SciPy 1.18 on
 def test_what_mmread_returns(symmetry, form, rng):
     M = rng.integers(-5, 5, (4, 4))
-    matrix = {"general": M, "symmetric": M + M.T, "skew-symmetric": M - M.T}.get(
-        symmetry, M + M.T + 1j * (M - M.T)
-    )
+    matrix = {
+        "general": M,
+        "symmetric": M + M.T,
+        "skew-symmetric": M - M.T,
+        "hermitian": M + M.T + 1j * (M - M.T),
+    }[symmetry]
     file = io.BytesIO()
     scipy.io.mmwrite(file, form(matrix), symmetry=symmetry)
-    assert np.array_equal(
-        asoperator(scipy.io.mmread(io.BytesIO(file.getvalue()))).toarray(), matrix
-    )
+    read = scipy.io.mmread(io.BytesIO(file.getvalue()))
+    assert np.array_equal(asoperator(read).toarray(), matrix)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -147,10 +147,8 @@ def test_nystrom_is_taken_as_the_start_of_a_kernel():
 def test_nystrom_preconditions_small_values(searching):
     values = np.concatenate([np.geomspace(1e3, 2, 60), np.linspace(2, 1, 438), [0.9, 0.8]])
     A = hidden(gallery.with_singular_values(values, (600, 500)))
-    plain, helped = (
-        svd(A, 2, which="smallest", start=start)
-        for start in (None, mfree.nystrom(mfree.Gram(A), 80))
-    )
+    plain = svd(A, 2, which="smallest")
+    helped = svd(A, 2, which="smallest", start=mfree.nystrom(mfree.Gram(A), 80))
     assert np.allclose([plain.s, helped.s], [0.9, 0.8], rtol=1e-10)
     assert helped.products < plain.products / 2
 
@@ -186,7 +184,7 @@ def test_a_start_that_misses_the_largest_value_is_corrected(searching):
     assert np.allclose(svd(matrix, 3, start=np.eye(90)[:, 1:4]).s, DECAYING[:3])
 
 
-def test_an_unfinished_run_claims_no_bounds(rng):
+def test_an_unfinished_run_claims_no_bounds():
     with pytest.raises(mfree.ConvergenceError, match="Raise maxiter") as caught:
         svd(gallery.laplacian(2000), 3, maxiter=10)
     assert caught.value.result.U.shape == (2000, 3)
