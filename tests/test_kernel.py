@@ -8,7 +8,6 @@ import scipy.special
 from helpers import RADIAL, assert_close, draw, kernel_matrix
 
 import mfree
-from mfree.backends.cpu import kernel as scheduling
 
 
 @pytest.mark.parametrize("kind", RADIAL)
@@ -36,22 +35,6 @@ def test_products_across_tiles(dtype, m, n, columns, rng):
     x, y = draw(rng, (K.shape[1], columns), dtype), draw(rng, (m, columns), dtype)
     assert_close(K @ x, matrix @ x)
     assert_close(K.H @ y, matrix.T @ y)
-
-
-@pytest.mark.parametrize("mirror", [True, False])
-@pytest.mark.parametrize(
-    ("tiles", "workers", "most"), [(7, 1, 1000), (7, 3, 4), (40, 2, 9), (9, 1, 1)]
-)
-def test_schedules_cover_each_tile_once_without_conflicts(mirror, tiles, workers, most):
-    visits = np.zeros((tiles, tiles), int)
-    for jobs in scheduling.schedule(tiles, tiles, mirror, workers, most):
-        writers = np.zeros(tiles, int)
-        for top, bottom, left, right in jobs:
-            visits[top:bottom, left:right] += 1
-            writers[list({*range(top, bottom), *(range(left, right) if mirror else ())})] += 1
-        assert writers.max() <= 1
-    needed = visits[np.triu_indices(tiles)] if mirror else visits
-    assert (needed == 1).all()
 
 
 def test_points_far_from_the_origin():

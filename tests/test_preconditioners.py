@@ -202,15 +202,6 @@ def test_users_own_preconditioner(rng):
         assert pcg(L, b, preconditioner=given).iterations == 1
 
 
-def test_inverse_keeps_its_set_up(rng, monkeypatch):
-    X, b = gallery.points(1000), draw(rng, 1000)
-    inverse = mfree.Inverse(mfree.Kernel(X, lengthscale=0.2), shift=1e-2)
-    inverse @ b
-    monkeypatch.delattr("mfree.solvers.repeated.make_plan")
-    matrix = kernel_matrix(X, lengthscale=0.2) + 1e-2 * np.eye(1000)
-    assert residuals(matrix, inverse @ b, b) < 1.5e-8
-
-
 @pytest.mark.parametrize("offset", [0, 1e7])  # far out, float32 cannot tell near points apart
 def test_float32_products_cost_no_accuracy(offset, rng):
     X, b = gallery.points(4000, 4, kind="clustered") + offset, draw(rng, (4000, 2))

@@ -1,3 +1,5 @@
+"""`solve`, `pcg` and `minres`, and what `lstsq` shares with them."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,7 +7,6 @@ import scipy.sparse
 from helpers import (
     DTYPES,
     FORMS,
-    assert_close,
     draw,
     hidden,
     path_laplacian,
@@ -177,56 +178,6 @@ def test_graph_laplacian_has_its_shortest_solution(solver, wrap, path, rng):
     assert relative_error(x, np.linalg.pinv(L.toarray(), rcond=1e-12) @ b) < 1e-7
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(90, 40), (40, 90)])
-@pytest.mark.parametrize(("rank", "shift"), [(40, 0), (12, 0), (40, 0.1), (12, 0.1)])
-@pytest.mark.parametrize("wrap", [np.asarray, hidden])
-def test_least_squares(dtype, shape, rank, shift, wrap, rng):
-    matrix = gallery.with_singular_values(np.linspace(1, 6, rank), shape, dtype=dtype)
-    b, eps = draw(rng, (shape[0], 2), dtype), np.finfo(dtype).eps
-    stacked = np.vstack([matrix, shift**0.5 * np.eye(shape[1])])
-    expected = np.linalg.lstsq(stacked, np.pad(b, [(0, shape[1]), (0, 0)]), rcond=1e-4)[0]
-    solution = lstsq(wrap(matrix), b, shift=shift)
-    assert solution.x.dtype == dtype
-    assert relative_error(solution.x, expected) < 50 * np.sqrt(eps)
-    assert np.allclose(solution.residual, residuals(matrix, solution.x, b), atol=100 * eps)
-
-
-def test_least_squares_is_more_accurate_than_the_normal_equations(rng):
-    matrix, x = gallery.with_singular_values(np.geomspace(1e-6, 1, 30), (200, 30)), draw(rng, 30)
-    normal = np.linalg.solve(matrix.T @ matrix, matrix.T @ (matrix @ x))
-    ours = lstsq(matrix, matrix @ x, rtol=1e-14).x
-    assert relative_error(ours, x) < 1e-8 < relative_error(normal, x)
-
-
-def test_ridge_path(rng):
-    matrix, b = gallery.with_singular_values(0.9 ** np.arange(80), (150, 80)), draw(rng, 150)
-    shifts = np.geomspace(1e-4, 1, 10)
-    solution = lstsq(hidden(matrix), b, shift=shifts, rtol=1e-11)
-    for x, shift in zip(solution.x, shifts, strict=True):
-        expected = np.linalg.solve(matrix.T @ matrix + shift * np.eye(80), matrix.T @ b)
-        assert relative_error(x, expected) < 1e-6
-    assert solution.products < 250
-
-
-@pytest.mark.parametrize("wrap", FORMS)
-@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
-def test_inverse(wrap, dtype, rng):
-    matrix = gallery.with_eigenvalues(np.linspace(-3.1, 20, 60), dtype=dtype)
-    inverse, b = mfree.Inverse(wrap(matrix), shift=1), draw(rng, (60, 2), dtype)
-    assert (inverse.dtype, inverse.hermitian) == (dtype, True)
-    assert residuals(matrix + np.eye(60), inverse @ b, b).max() < 1.1 * np.sqrt(np.finfo(dtype).eps)
-
-
-def test_inverse_of_a_general_sparse_matrix(rng):
-    matrix = gallery.laplacian((9, 9)) + 1j * scipy.sparse.eye_array(81, k=3)
-    inverse = mfree.Inverse(matrix)
-    assert_close(inverse.toarray(), np.linalg.inv(matrix.toarray()))
-    assert_close(inverse.H.toarray(), np.linalg.inv(matrix.toarray()).conj().T)
-    with pytest.raises(ValueError, match="needs a Hermitian A"):
-        mfree.Inverse(matrix.toarray())
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -252,17 +203,6 @@ def test_bad_arguments(arguments, message):
         solve(**{"A": MATRIX, "b": B, **arguments})
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, hidden])
-@pytest.mark.parametrize(
-    ("dtype", "scale"), [(np.float32, 1e4), (np.float64, 1e9), (np.float64, 1e12)]
-)
-def test_least_squares_fits_small_columns_beside_a_large_one(dtype, scale, wrap, rng):
-    columns = draw(rng, (200, 3))
-    b = columns.sum(axis=1) + 0.1 * draw(rng, 200)
-    x = lstsq(wrap((columns * [scale, 1, 1]).astype(dtype)), b.astype(dtype)).x
-    assert relative_error(x * [scale, 1, 1], np.linalg.lstsq(columns, b)[0]) < 0.01
-
-
 def test_slow_callable_is_finished_by_reorthogonalising(rng):
     matrix, b = gallery.with_eigenvalues(np.geomspace(1e-8, 1, 600)), draw(rng, 600)
     solution = solve(matrix.dot, b)
@@ -275,21 +215,6 @@ def test_failure_on_a_singular_matrix_keeps_a_sane_result(rng):
     with pytest.raises(ConvergenceError, match="singular") as caught:
         solve(L, draw(rng, 600))
     assert caught.value.result.residual <= 1
-
-
-def test_inverse_of_sums_with_complex_and_transposed_terms():
-    L, identity = mfree.asoperator(gallery.laplacian(30)), mfree.Identity(30)
-    skew = mfree.asoperator(scipy.sparse.eye_array(30, k=1) * (1 + 2j))
-    ramp = mfree.Diagonal(1j * np.arange(1, 31))
-    for A in (
-        L + 1j * identity,
-        L + ramp,
-        ramp,
-        1j * L + identity,
-        skew.T + L,
-        (skew + 3 * identity).H,
-    ):
-        assert_close(mfree.Inverse(A).toarray(), np.linalg.inv(A.toarray()), 1e4)
 
 
 def test_minres_drops_an_automatic_factor_that_an_indefinite_matrix_lacks():
