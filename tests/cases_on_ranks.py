@@ -33,7 +33,10 @@ several_ranks = pytest.mark.skipif(COMM.size == 1, reason="needs two ranks")
 
 
 def own(n, layout="uneven"):
-    """Uneven shares, of which the second of three is empty; or none, one row, and the rest."""
+    """This rank's slice of n rows.
+
+    On three ranks, "uneven" leaves the second empty, and "lopsided" gives none, one and the rest.
+    """
     if layout == "lopsided":
         edges = [*range(-1, COMM.size - 1), n]
         return slice(max(edges[COMM.rank], 0), edges[COMM.rank + 1] if COMM.size > 1 else n)
@@ -42,10 +45,12 @@ def own(n, layout="uneven"):
 
 
 def whole(part, axis=0):
+    """The parts of all ranks, joined."""
     return np.concatenate(COMM.allgather(part), axis)
 
 
 def spread(matrix, kind="dense", layout="uneven", **options):
+    """A matrix that every rank holds, as a distributed operator."""
     rows = own(len(matrix), layout)
     if kind == "function":
         columns = own(matrix.shape[1], layout)
@@ -339,11 +344,14 @@ ROWS, B, POINTS = DEFINITE[own(N)], np.ones(N)[own(N)], gallery.points(N)[own(N)
 
 
 class Unusual(Exception):
+    """Pickle cannot rebuild it from its `args`."""
+
     def __init__(self, first, second):
         super().__init__(first + second)
 
 
 def failing(error, after):
+    """After that many calls, the last rank returns `error()`, or its result times `error`."""
     calls = []
 
     def function(v):

@@ -83,7 +83,7 @@ def _lapack_angles(values, places, residuals):
 
 
 def check_svd(result, matrix, **target):
-    """Returns the true errors of the values."""
+    """Check values, vectors, residuals and bounds. Returns the true errors of the values."""
     U, s, Vh = result
     V, eps = Vh.conj().T, np.finfo(s.dtype).eps
     matrix = matrix.astype(np.promote_types(matrix.dtype, np.float64))
@@ -110,7 +110,7 @@ def check_svd(result, matrix, **target):
 
 
 def check_eigh(result, matrix, B=None, **target):
-    """Returns the true errors of the values."""
+    """Check values, vectors, residuals and bounds. Returns the true errors of the values."""
     w, V = result
     matrix, eps = matrix.astype(np.promote_types(matrix.dtype, np.float64)), np.finfo(w.dtype).eps
     if B is not None:  # as the standard problem of L⁻¹ A L⁻ᴴ

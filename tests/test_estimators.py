@@ -1,3 +1,5 @@
+"""`trace` and `logdet`. The trace of a function is in test_functions.py."""
+
 import numpy as np
 import pytest
 import scipy.sparse

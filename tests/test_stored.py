@@ -1,3 +1,5 @@
+"""Operators made from dense and sparse arrays."""
+
 import io
 
 import numpy as np
