@@ -1,6 +1,7 @@
 """What all public functions share: results, random streams, callbacks, progress, the seam."""
 
 import dataclasses
+import itertools
 import pickle
 
 import numpy as np
@@ -38,6 +39,10 @@ CALLS = {
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
+def as_hermitian(function):
+    return mfree.asoperator(function, shape=MATRIX.shape, dtype=float, hermitian=True)
+
+
 def answer(result):
     names = "x", "s", "w", "value", "eigenvalues"
     return next(getattr(result, name) for name in names if hasattr(result, name))
@@ -60,8 +65,7 @@ def test_products_are_counted(call):
         return MATRIX @ v
 
     calls = []
-    A = mfree.asoperator(multiply, shape=MATRIX.shape, dtype=float, hermitian=True)
-    assert call(A).products == len(calls)
+    assert call(as_hermitian(multiply)).products == len(calls)
 
 
 @each_call
@@ -69,6 +73,33 @@ def test_same_call_gives_the_same_bits(call):
     A = hidden(MATRIX)
     assert np.array_equal(answer(call(A)), answer(call(A)))
     assert np.array_equal(answer(call(A, rng=5)), answer(call(A, rng=np.random.default_rng(5))))
+
+
+@each_call
+def test_a_callable_may_reuse_its_buffer_or_overwrite_its_argument(call):
+    buffer = np.empty(len(MATRIX))
+
+    def reusing(v):
+        return np.matmul(MATRIX, v, out=buffer)
+
+    def overwriting(v):
+        v[:] = MATRIX @ v
+        return v
+
+    clean = answer(call(as_hermitian(lambda v: MATRIX @ v)))
+    for function in (reusing, overwriting):
+        assert np.array_equal(answer(call(as_hermitian(function))), clean)
+
+
+@each_call
+def test_nan_from_a_callable_is_an_error_that_names_it(call):
+    calls = itertools.count(1)
+
+    def flaky(v):
+        return MATRIX @ v * (np.nan if next(calls) == 5 else 1)
+
+    with pytest.raises(ValueError, match="flaky returned NaN"):
+        call(as_hermitian(flaky))
 
 
 def test_seeds_differ():

@@ -32,6 +32,7 @@ def test_bounds_hold_and_are_tight_on_known_spectra(searching_at_length, times):
         (np.diag(np.append(np.linspace(0, 0.99, 195), np.ones(5))), 5),
         (np.eye(50), 4),
         (np.zeros((20, 20)), 3),
+        (np.diag(np.arange(50.0)), 2),
         (gallery.with_eigenvalues([-2, -2, 0.4, 0.4, 2, 2, *np.linspace(-1, 1, 60)], dtype="D"), 4),
         (np.array([[-2.0]]), 1),
         (np.array([[1.0, 2], [2, 1]]), 1),
@@ -75,6 +76,16 @@ def test_vibration_modes(mass, target, wrap, either_way):
     A = gallery.laplacian(n).toarray() + np.diag(np.linspace(0, 1, n))
     B = np.diag(np.linspace(1, 3, n)) if mass == "lumped" else 6 * np.eye(n) - A
     check_eigh(eigh(wrap(A), 3, B=wrap(B), **target), A, B, **target)
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-20])
+@pytest.mark.parametrize("which", ["largest", "smallest"])
+def test_scaled_float32_matrix(which, scale, either_way):
+    values = 0.95 ** np.arange(60)[::-1]
+    w = eigh(gallery.with_eigenvalues(scale * values, dtype=np.float32), 4, which=which).w
+    assert w.dtype == np.float32
+    expected = values[-4:] if which == "largest" else values[:4]
+    assert np.allclose(w / scale, expected, rtol=1e-4, atol=0)
 
 
 def test_mass_matrix_of_another_dtype_and_scale(either_way):

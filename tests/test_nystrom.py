@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse
 from helpers import (
     DTYPES,
+    RADIAL,
     SKETCHES,
     assert_close,
     assert_orthonormal,
@@ -113,7 +114,7 @@ def test_rank_above_the_true_rank_is_exact(sketch, true_rank, rank):
     assert np.abs(N.toarray() - matrix).max() < 1e-13
 
 
-@pytest.mark.parametrize("kind", ["gaussian", "matern12"])
+@pytest.mark.parametrize("kind", RADIAL)
 @pytest.mark.parametrize("sketch", SKETCHES)
 def test_repeated_points(sketch, kind, rng):
     X = np.repeat(draw(rng, (6, 5)), 30, axis=0)

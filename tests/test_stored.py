@@ -84,6 +84,21 @@ def test_what_mmread_returns(symmetry, form, rng):
     assert np.array_equal(asoperator(read).toarray(), matrix)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("coordinate pattern general\n2 3 2\n1 3\n2 1", [[0, 0, 1], [1, 0, 0]]),
+        ("coordinate pattern symmetric\n2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
+        ("coordinate real symmetric\n2 2 2\n2 1 -0.5\n2 2 1e3", [[0, -0.5], [-0.5, 1e3]]),
+        ("array real general\n2 2\n0.5\n1\n2\n3", [[0.5, 2], [1, 3]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The default value for `spmatrix`")
+def test_pattern_and_real_files(text, expected):
+    read = scipy.io.mmread(io.BytesIO(f"%%MatrixMarket matrix {text}\n".encode()))
+    assert np.array_equal(asoperator(read).toarray(), expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(700, 600), (30, 9000), (9000, 30)])
 def test_dense_products_that_are_split_over_threads(dtype, shape, rng):

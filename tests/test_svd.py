@@ -170,6 +170,7 @@ def test_scaled_matrix(dtype, scale, target, either_way):
     matrix = (scale * gallery.with_singular_values(0.95 ** np.arange(60), (70, 60))).astype(dtype)
     target = {"near": 0.5 * scale} if "near" in target else target
     result = svd(scipy.sparse.csr_array(matrix), 4, **target)
+    assert result.U.dtype == result.s.dtype == result.Vh.dtype == dtype
     assert (result.value_bounds < 1e-3 * result.s).all()
     check_svd(result, matrix, **target)
 
