@@ -17,11 +17,10 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import scipy.sparse.linalg
 
 import mfree
 from mfree import gallery
-from perf import inputs
+from perf import inputs, peers
 
 RESULTS = Path(__file__).parent / "results" / "calibration.json"
 N = 1000
@@ -59,12 +58,6 @@ def behind_callable(matrix):
     return mfree.asoperator(matrix.dot, shape=matrix.shape, dtype=matrix.dtype, matmat=matrix.dot)
 
 
-def sparse_logdet(S) -> float:
-    options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-    factors = scipy.sparse.linalg.splu(S.tocsc(), "MMD_AT_PLUS_A", **options)
-    return float(np.log(np.abs(factors.U.diagonal())).sum())
-
-
 # A problem takes the folder of real inputs, and gives the call and the truth.
 
 
@@ -93,7 +86,7 @@ def likelihood(name, kind, data):
 
 def sparse(name, data):
     S = inputs.matrix(data, name)
-    return partial(mfree.logdet, S), sparse_logdet(S)
+    return partial(mfree.logdet, S), peers.sparse_logdet(S)
 
 
 def grid(dims, data):

@@ -1,4 +1,4 @@
-"""The peers' kernel products and kernel solves, each written the way that it runs fastest."""
+"""The peers' products, solves and factorisations, each written the way that it runs fastest."""
 
 import importlib
 import math
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse.linalg
 
 import mfree
 
@@ -64,10 +65,24 @@ def keops_product(kind, X):
     return (polynomial * (-r).exp()).__matmul__
 
 
-def dense_cholesky(X, y, shift, **kernel):
-    """It is given mfree's own entries, which are the fastest way to form the matrix."""
+def symmetric_lu(S):
+    options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
+    return scipy.sparse.linalg.splu(S.tocsc(), "MMD_AT_PLUS_A", **options)
+
+
+def sparse_logdet(S):
+    return float(np.log(np.abs(symmetric_lu(S).U.diagonal())).sum())
+
+
+def shifted_kernel(X, shift, **kernel):
+    """Peers are given mfree's own entries, which are the fastest way to form the matrix."""
     matrix = mfree.Kernel(X, **kernel).toarray()
     matrix[np.diag_indices(len(X))] += shift
+    return matrix
+
+
+def dense_cholesky(X, y, shift, **kernel):
+    matrix = shifted_kernel(X, shift, **kernel)
     factor = scipy.linalg.cho_factor(matrix, lower=True, overwrite_a=True, check_finite=False)
     return scipy.linalg.cho_solve(factor, y, check_finite=False)
 

@@ -11,7 +11,7 @@ import scipy.sparse
 
 import mfree
 from mfree import compat, gallery
-from perf import inputs
+from perf import inputs, peers
 from perf.harness import Case, Deadline, OutOfTime, Row, best_time
 
 
@@ -26,8 +26,7 @@ def _prior(kind):
 
 
 def _exact_likelihood(X, y, kind, variance, lengthscale, noise):
-    matrix = mfree.Kernel(X, kind=kind, lengthscale=lengthscale, variance=variance).toarray()
-    matrix[np.diag_indices(len(X))] += noise
+    matrix = peers.shifted_kernel(X, noise, kind=kind, lengthscale=lengthscale, variance=variance)
     root = scipy.linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
     whitened = scipy.linalg.solve_triangular(root, y, lower=True, check_finite=False)
     return -whitened @ whitened / 2 - np.log(root.diagonal() * (2 * np.pi) ** 0.5).sum()

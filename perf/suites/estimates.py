@@ -13,9 +13,9 @@ import scipy.special
 
 import mfree
 from mfree import gallery
-from perf import inputs
-from perf.calibration import sparse_logdet
+from perf import inputs, peers
 from perf.harness import PAUSE, Case, Row, best_time
+from perf.suites.solves import UNTUNED, kernel_cases
 
 
 def _climb(row, name, call, ladder, error, *, limit, seeds):
@@ -89,16 +89,11 @@ def _warm_up():
         mfree.logdet(mfree.Kernel(gallery.points(5000, dimension), kind=kind), shift=1e-2)
 
 
-def kernel_logdet(name, kind, shift, with_peers, data, n=15_000):
-    """The peers are given mfree's entries, which are the fastest way to form the matrix."""
+def kernel_logdet(name, kind, shift, data, n=15_000, with_peers=False):
     _warm_up()
     X, _, lengthscale = inputs.table(data, name, n)
     kernel = partial(mfree.Kernel, X, kind=kind, lengthscale=lengthscale)
-
-    def formed(added):
-        matrix = kernel().toarray()
-        matrix[np.diag_indices(n)] += added
-        return matrix
+    formed = partial(peers.shifted_kernel, X, kind=kind, lengthscale=lengthscale)
 
     def cholesky():
         root = scipy.linalg.cho_factor(formed(shift), True, overwrite_a=True, check_finite=False)
@@ -128,7 +123,7 @@ def sparse(name, data):
         )
     else:
         S = inputs.matrix(data, name)
-        seconds, truth = best_time(lambda: sparse_logdet(S))
+        seconds, truth = best_time(lambda: peers.sparse_logdet(S))
     row = _ours(lambda: mfree.logdet(S), truth)
     if not is_grid:
         row.peers["splu"] = seconds
@@ -203,25 +198,13 @@ def heat(name, t, data):
     return row
 
 
-def _kernel_cases(settings, with_peers):
-    return [
-        Case(
-            f"{name}, {kind}, {shift:g}",
-            partial(kernel_logdet, name, kind, shift, with_peers),
-            name in inputs.TABLES,
-        )
-        for name, kind, shift in settings
-    ]
-
-
 _WITH_PEERS = [
     ("protein", "gaussian", 1e-3),
     ("kin40k", "gaussian", 1e-2),
     ("modis_temps", "matern32", 1e-2),
 ]
 _GRID = [(name, kind, 1e-2) for name in inputs.TABLES for kind in ("gaussian", "matern32")]
-_UNTUNED = [("clustered 5-D", "matern52", 1e-3), ("uniform 3-D", "matern12", 1e-3)]
-_OTHERS = [case for case in _GRID + _UNTUNED if case[:2] not in [c[:2] for c in _WITH_PEERS]]
+_OTHERS = [case for case in _GRID + UNTUNED if case[:2] not in [c[:2] for c in _WITH_PEERS]]
 _GRAPHS = [
     ("grid 1000²", 1),
     ("grid 50³", 10),
@@ -232,7 +215,8 @@ _GRAPHS = [
 
 SUITES = {
     "kernel-logdet": (
-        _kernel_cases(_WITH_PEERS, True) + _kernel_cases(_OTHERS, False),
+        kernel_cases(partial(kernel_logdet, with_peers=True), _WITH_PEERS)
+        + kernel_cases(kernel_logdet, _OTHERS),
         {"To Cholesky": ["Cholesky"], "To GPyTorch or imate": ["GPyTorch", "imate"]},
     ),
     "sparse-logdet": (

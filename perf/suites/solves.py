@@ -98,16 +98,12 @@ def sparse_solve(name, data):
         levels = pyamg.smoothed_aggregation_solver(scipy.sparse.csr_matrix(S))
         return sla.cg(S, b, rtol=1e-8, M=levels.aspreconditioner(), callback=deadline)[0]
 
-    def direct():
-        options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-        return sla.splu(S.tocsc(), "MMD_AT_PLUS_A", **options).solve(b)
-
     S, b, is_right = _sparse_problem(data, name)
     row = _ours(lambda: mfree.solve(S, b, rtol=1e-8), is_right)
     row.race("SciPy", lambda: _scipy_jacobi(S, b), is_right)
     row.race("PyAMG", multigrid, is_right, limit=1.5 * row.peers["SciPy"])
     if "³" not in name:  # a 3-D factor takes many minutes
-        row.race("splu", direct, is_right)
+        row.race("splu", lambda: peers.symmetric_lu(S).solve(b), is_right)
     return row
 
 
@@ -183,7 +179,7 @@ def kernel_cases(function, settings):
 GRID = [
     (t, kind, s) for t in inputs.TABLES for kind in ("gaussian", "matern32") for s in (1e-2, 1e-4)
 ]
-_UNTUNED = [("clustered 5-D", "matern52", 1e-3), ("uniform 3-D", "matern12", 1e-3)]
+UNTUNED = [("clustered 5-D", "matern52", 1e-3), ("uniform 3-D", "matern12", 1e-3)]
 _MESHES = ["Laplacian 300²", "Laplacian 80³"]
 
 
@@ -195,7 +191,7 @@ def _sparse_cases(function):
 
 SUITES = {
     "kernel-solve": (
-        kernel_cases(kernel_solve, [("protein", "gaussian", 1e-3), *GRID, *_UNTUNED]),
+        kernel_cases(kernel_solve, [("protein", "gaussian", 1e-3), *GRID, *UNTUNED]),
         {"Ratio": ["Cholesky", *_ITERATIVE_PEERS]},
     ),
     "jacobi": (_sparse_cases(jacobi), {"Ratio": ["SciPy"]}),
