@@ -119,6 +119,10 @@ def graph(function, f, data):
     return partial(function, L, f), truth
 
 
+def _on_spectrum(function, name, f=None, dtype=float):
+    return partial(spectrum, function, name, f, dtype)
+
+
 def _heat(x):
     return np.exp(-x)
 
@@ -144,7 +148,6 @@ _SPD = dict.fromkeys(inputs.SPD, {}) | {  # noqa: RUF024
     "bcsstk13": {"rtol": 2e-3},
     "s3rmt3m3": {"atol": 300},
 }
-_of = partial(partial, spectrum)
 trace, logdet, diagonal = mfree.trace, mfree.logdet, mfree.diagonal
 PROBLEMS: dict[str, tuple[Callable, dict]] = {
     **{
@@ -158,24 +161,24 @@ PROBLEMS: dict[str, tuple[Callable, dict]] = {
     "logdet, Laplacian 20³": (partial(grid, (20, 20, 20)), {}),
     "logdet, Laplacian 60³": (partial(grid, (60, 60, 60)), {}),
     "logdet, graph without its null space": (partial(graph, logdet, None), {}),
-    "logdet, flat, float32": (_of(logdet, "flat", None, np.float32), {"rtol": 5e-3}),
-    "logdet, j⁻¹": (_of(logdet, "j⁻¹", None, float), {"rtol": 3e-3}),
-    "logdet, gapped": (_of(logdet, "gapped", None, float), {"rtol": 2e-2}),
-    "logdet, three tiny": (_of(logdet, "three tiny", None, float), {"atol": 15}),
-    "trace, flat": (_of(trace, "flat", None, float), {"rtol": 3e-3}),
-    "trace, j⁻¹": (_of(trace, "j⁻¹", None, float), {"rtol": 2e-2}),
-    "trace, j⁻²": (_of(trace, "j⁻²", None, float), {"rtol": 3e-3}),
-    "trace, j⁻², float32": (_of(trace, "j⁻²", None, np.float32), {"rtol": 1e-2}),
-    "trace, 0.8ʲ": (_of(trace, "0.8ʲ", None, float), {}),
-    "trace, gapped": (_of(trace, "gapped", None, float), {"rtol": 3e-3}),
-    "trace, step": (_of(trace, "step", None, float), {"rtol": 3e-3}),
+    "logdet, flat, float32": (_on_spectrum(logdet, "flat", dtype=np.float32), {"rtol": 5e-3}),
+    "logdet, j⁻¹": (_on_spectrum(logdet, "j⁻¹"), {"rtol": 3e-3}),
+    "logdet, gapped": (_on_spectrum(logdet, "gapped"), {"rtol": 2e-2}),
+    "logdet, three tiny": (_on_spectrum(logdet, "three tiny"), {"atol": 15}),
+    "trace, flat": (_on_spectrum(trace, "flat"), {"rtol": 3e-3}),
+    "trace, j⁻¹": (_on_spectrum(trace, "j⁻¹"), {"rtol": 2e-2}),
+    "trace, j⁻²": (_on_spectrum(trace, "j⁻²"), {"rtol": 3e-3}),
+    "trace, j⁻², float32": (_on_spectrum(trace, "j⁻²", dtype=np.float32), {"rtol": 1e-2}),
+    "trace, 0.8ʲ": (_on_spectrum(trace, "0.8ʲ"), {}),
+    "trace, gapped": (_on_spectrum(trace, "gapped"), {"rtol": 3e-3}),
+    "trace, step": (_on_spectrum(trace, "step"), {"rtol": 3e-3}),
     "trace, not symmetric": (partial(general, float), {"rtol": 3e-3}),
     "trace, not Hermitian, complex": (partial(general, complex), {"rtol": 1e-2}),
-    "trace of the inverse, j⁻¹": (_of(trace, "j⁻¹", np.reciprocal, float), {"rtol": 2e-2}),
-    "trace of the inverse, three tiny": (_of(trace, "three tiny", np.reciprocal, float), {}),
+    "trace of the inverse, j⁻¹": (_on_spectrum(trace, "j⁻¹", np.reciprocal), {"rtol": 2e-2}),
+    "trace of the inverse, three tiny": (_on_spectrum(trace, "three tiny", np.reciprocal), {}),
     "trace of exp(−L), graph": (partial(graph, trace, _heat), {"rtol": 2e-2}),
-    "spectral density, flat": (_of(trace, "flat", _density, float), {"rtol": 1e-1}),
-    "diagonal, gapped": (_of(diagonal, "gapped", None, float), {"rtol": 2e-2}),
+    "spectral density, flat": (_on_spectrum(trace, "flat", _density), {"rtol": 1e-1}),
+    "diagonal, gapped": (_on_spectrum(diagonal, "gapped"), {"rtol": 2e-2}),
     "diagonal of exp(−L), graph": (partial(graph, diagonal, _heat), {"rtol": 0.3}),
     "likelihood and gradient, modis_temps": (partial(likelihood, "modis_temps", "matern32"), {}),
     "likelihood and gradient, kin40k": (partial(likelihood, "kin40k", "gaussian"), {}),

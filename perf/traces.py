@@ -29,9 +29,8 @@ def by_matfree(matrix, products, is_semidefinite):
     jax.config.update("jax_enable_x64", True)
     stored, like = jax.numpy.asarray(matrix), jax.numpy.ones(N)
     plain, left_out = stochtrace.estimator_monte_carlo, stochtrace.estimator_leave_one_out
-    signs, sphere = (
-        partial(s, like) for s in (stochtrace.sampler_signs, stochtrace.sampler_sphere)
-    )
+    signs = partial(stochtrace.sampler_signs, like)
+    sphere = partial(stochtrace.sampler_sphere, like)
     estimators = {
         "Hutchinson": plain(stochtrace.monte_carlo_trace(), signs(num=products)),
         "XTrace": left_out(stochtrace.leave_one_out_xtrace(), sphere(num=products // 2)),
@@ -56,9 +55,8 @@ def main() -> None:
     for name in NAMES:
         matrix = _GENERAL[name]() if name in _GENERAL else gallery.with_eigenvalues(SPECTRA[name])
         for products in budgets:
-            call = partial(
-                mfree.trace, behind_callable(matrix), rtol=0, budget=products, check=False
-            )
+            A = behind_callable(matrix)
+            call = partial(mfree.trace, A, rtol=0, budget=products, check=False)
             found = by_matfree(matrix, products, name in SPECTRA)
             found["mfree"] = np.array([call(rng=seed).value for seed in range(SEEDS)])
             rms = {k: np.sqrt(np.mean((v / matrix.trace() - 1) ** 2)) for k, v in found.items()}

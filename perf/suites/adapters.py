@@ -40,7 +40,7 @@ def agreement(name, kind, data, n=3000):
     X, y, lengthscale = inputs.table(data, name, n + 1000)
     X, y, new = X[:n], y[:n], X[n:]
     options = {"kernel": "rbf", "gamma": 0.5 / lengthscale**2, "alpha": 1e-2}
-    ridge = _error(*(m.KernelRidge(**options).fit(X, y).predict(new) for m in (ours, kernel_ridge)))
+    predictions = [m.KernelRidge(**options).fit(X, y).predict(new) for m in (ours, kernel_ridge)]
     k = max(X.shape[1] // 2, 1)
     pca = _error(
         ours.PCA(k, svd_solver="arpack").fit_transform(X), decomposition.PCA(k).fit_transform(X)
@@ -52,15 +52,13 @@ def agreement(name, kind, data, n=3000):
     row.peers["scikit-learn"], theirs = best_time(
         lambda: gaussian_process.GaussianProcessRegressor(_prior(kind)).fit(X, y), warm=False
     )
-    best, reached = (
-        theirs.log_marginal_likelihood_value_,
-        _exact_likelihood(X, y, kind, *np.exp(model.kernel_.theta)),
-    )
+    best = theirs.log_marginal_likelihood_value_
+    reached = _exact_likelihood(X, y, kind, *np.exp(model.kernel_.theta))
     equal = ours.GaussianProcessRegressor(theirs.kernel_, optimizer=None).fit(X, y)
     (mean, deviation), expected = (m.predict(new, return_std=True) for m in (equal, theirs))
     row.note = (
-        f"ridge {ridge:.0e}; PCA {pca:.0e}; means {_error(mean, expected[0]):.0e}; deviations "
-        f"{np.abs(deviation / expected[1] - 1).max():.0e}; "
+        f"ridge {_error(*predictions):.0e}; PCA {pca:.0e}; means {_error(mean, expected[0]):.0e}; "
+        f"deviations {np.abs(deviation / expected[1] - 1).max():.0e}; "
         f"likelihood {reached:.2f} against {best:.2f}"
     )
     return row
@@ -91,14 +89,13 @@ def _gpytorch_fit(X, y, kind, deadline, seen):
     import torch
 
     X, y = torch.from_numpy(X), torch.from_numpy(y)
-    shape = (
-        gpytorch.kernels.RBFKernel() if kind == "gaussian" else gpytorch.kernels.MaternKernel(1.5)
-    )
+    kernels = gpytorch.kernels
+    shape = kernels.RBFKernel() if kind == "gaussian" else kernels.MaternKernel(1.5)
 
     class Model(gpytorch.models.ExactGP):
         def __init__(self):
             super().__init__(X, y, gpytorch.likelihoods.GaussianLikelihood())
-            self.kernel = gpytorch.kernels.ScaleKernel(shape)
+            self.kernel = kernels.ScaleKernel(shape)
 
         def forward(self, x):
             return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.kernel(x))
@@ -111,12 +108,8 @@ def _gpytorch_fit(X, y, kind, deadline, seen):
         optimizer.zero_grad()
         (-objective(model(X), y)).backward()
         optimizer.step()
-        seen.append(
-            [
-                p.item()
-                for p in (model.kernel.outputscale, shape.lengthscale, model.likelihood.noise)
-            ]
-        )
+        parameters = model.kernel.outputscale, shape.lengthscale, model.likelihood.noise
+        seen.append([p.item() for p in parameters])
         deadline()
 
 
@@ -153,7 +146,8 @@ def process_fit(name, kind, data, n=8000):
         except OutOfTime:
             row.peers[peer] = min(time.perf_counter() - start, 7.5 * seconds)
         theirs = _exact_likelihood(X, y, kind, *seen[-1])
-        row.stopped += [peer] * bool(theirs < reached - 0.005 * abs(reached))
+        if theirs < reached - 0.005 * abs(reached):
+            row.stopped.append(peer)
         row.note += f"; {peer} was at {theirs:.1f}"
     return row
 
@@ -179,14 +173,14 @@ def process_map(data, n=50_000):
 
     X, y, _ = inputs.table(data, "modis_temps", None)
     axes = (np.linspace(X[:, i].min(), X[:, i].max(), size) for i, size in enumerate((400, 250)))
-    grid, start = np.column_stack([a.ravel() for a in np.meshgrid(*axes)]), time.perf_counter()
+    grid = np.column_stack([a.ravel() for a in np.meshgrid(*axes)])
+    start = time.perf_counter()
     model = GaussianProcessRegressor(_prior("matern32")).fit(X[:n], y[:n])
     fitting = time.perf_counter() - start
     deviations = model.predict(grid, return_std=True)[1]
     row, peak = Row(time.perf_counter() - start), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    rows = np.append(
-        np.random.default_rng(1).choice(len(grid), 24), np.argsort(deviations)[-2000::250]
-    )
+    least_certain = np.argsort(deviations)[-2000::250]
+    rows = np.append(np.random.default_rng(1).choice(len(grid), 24), least_certain)
     excess = deviations[rows] / model.predict(grid[rows], return_std=True)[1] - 1
     held_out = np.sqrt(np.mean((model.predict(X[n:]) - y[n:]) ** 2))
     row.note = (

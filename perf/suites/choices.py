@@ -32,7 +32,10 @@ class _Picked(KernelPlan):
     def _start(self):
         rank, rung = self._picked
         self._grow(rank)
-        self._adopt_nystrom() if rung is None else self._adopt_vecchia(rung)
+        if rung is None:
+            self._adopt_nystrom()
+        else:
+            self._adopt_vecchia(rung)
 
     def _rank_beside(self, rung):
         return self._rank

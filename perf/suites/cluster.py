@@ -114,17 +114,14 @@ def _compare(n, part, *task):
                 np.savez(Path(folder, f"{rank} of {size}"), **part(rows))
             command = ["mpiexec", "-n", str(size), sys.executable, "-m", "mpi4py", "-m", __name__]
             command.append(json.dumps([folder, *task]))
-            reports.append(
-                json.loads(subprocess.check_output(command, env=os.environ | _ONE_THREAD))
-            )
+            printed = subprocess.check_output(command, env=os.environ | _ONE_THREAD)
+            reports.append(json.loads(printed))
     (alone, whole, expected, *_), (seconds, memory, figure, iterations, typical) = reports
     is_right = abs(figure / expected - 1) < 1e-9 if task[0] == "svd" else figure <= 1e-6
     assert is_right, f"two ranks gave {figure}, and one {expected}"
     note = f"{memory / whole:.0%} of {whole / 1e6:.0f} MB; {iterations} iterations, typically of "
-    note += "{:.3g} s, {:.0f} all-reduces ({:.0f} B) and {:.0f} messages ({:.0f} B)".format(
-        *typical
-    )
-    return Row(seconds, {"one process": alone}, note=note)
+    step = "{:.3g} s, {:.0f} all-reduces ({:.0f} B) and {:.0f} messages ({:.0f} B)"
+    return Row(seconds, {"one process": alone}, note=note + step.format(*typical))
 
 
 def kernel_solve(name, n, data):

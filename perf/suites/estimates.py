@@ -117,10 +117,8 @@ def kernel_logdet(name, kind, shift, data, n=15_000, with_peers=False):
 
 def sparse(name, data):
     if is_grid := name == "Laplacian 100³":  # whose factor would take hours
-        S, truth = (
-            gallery.laplacian((100,) * 3),
-            np.log(gallery.laplacian_eigenvalues((100,) * 3)).sum(),
-        )
+        S = gallery.laplacian((100,) * 3)
+        truth = np.log(gallery.laplacian_eigenvalues((100,) * 3)).sum()
     else:
         S = inputs.matrix(data, name)
         seconds, truth = best_time(lambda: peers.sparse_logdet(S))
@@ -185,16 +183,17 @@ def heat(name, t, data):
         return scipy.linalg.expm(matrix)
 
     # One cycle of about the least length that suffices, and restarts at the default length.
-    steps, times = result.iterations, []
-    for length, cycles in [(steps * k // 10, 1) for k in (8, 9, 10)] + [
-        (20, -(-steps * k // 200)) for k in (10, 13, 17, 25)
-    ]:
+    steps, times = result.iterations, {}
+    single = [(steps * k // 10, 1) for k in (8, 9, 10)]
+    restarted = [(20, -(-steps * k // 200)) for k in (10, 13, 17, 25)]
+    for length, cycles in single + restarted:
         options = {"assume_a": "her", "t": -t, "rtol": 1e-14, "restart_every_m": max(length, 2)}
         call = partial(sla.funm_multiply_krylov, exponential, L, b, max_restarts=cycles, **options)
-        if (cycles > 1) not in dict(times):
+        if (is_restarted := cycles > 1) not in times:
             elapsed, x = best_time(call, warm=False)
-            times += [(cycles > 1, elapsed)] * bool(is_right(x))
-    row.peers["funm_multiply_krylov"] = min(elapsed for _, elapsed in times)
+            if is_right(x):
+                times[is_restarted] = elapsed
+    row.peers["funm_multiply_krylov"] = min(times.values())
     return row
 
 
@@ -205,13 +204,8 @@ _WITH_PEERS = [
 ]
 _GRID = [(name, kind, 1e-2) for name in inputs.TABLES for kind in ("gaussian", "matern32")]
 _OTHERS = [case for case in _GRID + UNTUNED if case[:2] not in [c[:2] for c in _WITH_PEERS]]
-_GRAPHS = [
-    ("grid 1000²", 1),
-    ("grid 50³", 10),
-    ("power-law graph", 0.1),
-    ("email-Enron", 1),
-    ("wiki-Vote", 1),
-]
+_REAL_GRAPHS = {"email-Enron": 1, "wiki-Vote": 1}  # each with its time t
+_GRAPHS = {"grid 1000²": 1, "grid 50³": 10, "power-law graph": 0.1, **_REAL_GRAPHS}
 
 SUITES = {
     "kernel-logdet": (
@@ -228,8 +222,8 @@ SUITES = {
     ),
     "heat": (
         [
-            Case(f"{name}, t = {t:g}", partial(heat, name, t), "-" in name and "graph" not in name)
-            for name, t in _GRAPHS
+            Case(f"{name}, t = {t:g}", partial(heat, name, t), name in _REAL_GRAPHS)
+            for name, t in _GRAPHS.items()
         ],
         {"Ratio": ["expm_multiply", "funm_multiply_krylov"]},
     ),

@@ -39,10 +39,8 @@ def kernel_logdet(n, data):
     # Â ⪯ K ⪯ Â + E with tr E known, which brackets the truth without any quadrature.
     N = mfree.nystrom(K, 3500)
     low = N.logdet(1e-3)
-    return Row(
-        seconds,
-        note=f"{note}; the truth is from {low:.1f} to {low + (len(X) - N.trace()) / 1e-3:.1f}",
-    )
+    high = low + (len(X) - N.trace()) / 1e-3
+    return Row(seconds, note=f"{note}; the truth is from {low:.1f} to {high:.1f}")
 
 
 def triplets(name, k, data):
@@ -53,10 +51,9 @@ def triplets(name, k, data):
     _, values, Vh = np.linalg.svd(np.linalg.qr(dense, mode="r"))
     errors, V = np.abs(result.s - values[:k]), Vh[:k]
     sines = np.linalg.norm(result.Vh - V * np.sum(V.conj() * result.Vh, axis=1)[:, None], axis=1)
-    shares = (errors / result.value_bounds).max(), (sines / result.angle_bounds).max()
-    note = "LAPACK's values are within {:.2f} of their bounds, and its vectors {:.2f}".format(
-        *shares
-    )
+    share, angle_share = (errors / result.value_bounds).max(), (sines / result.angle_bounds).max()
+    note = f"LAPACK's values are within {share:.2f} of their bounds, "
+    note += f"and its vectors {angle_share:.2f}"
     return Row(seconds, note=f"{result.products} products; {note}")
 
 

@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import numba
 import numpy as np
+import scipy.fft
 import scipy.linalg
 import scipy.ndimage
 import scipy.signal

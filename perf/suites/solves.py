@@ -114,9 +114,9 @@ def easy(n, form, data):
         A = gallery.laplacian((n // 25, 25)) + 0.3 * scipy.sparse.eye_array(n)
     b = _rng.standard_normal(n)
     is_right = _meets(A.dot, b, 1e-8)
-    ours, theirs = (
-        (A.dot, sla.LinearOperator(A.shape, A.dot, dtype=float)) if form == "callable" else (A, A)
-    )
+    ours = theirs = A
+    if form == "callable":
+        ours, theirs = A.dot, sla.LinearOperator(A.shape, A.dot, dtype=float)
     row = _ours(lambda: mfree.solve(ours, b, rtol=1e-8), is_right)
     row.race("SciPy", lambda: sla.cg(theirs, b, rtol=1e-8)[0], is_right)
     return row
@@ -160,9 +160,8 @@ def ridge(power, shifts, data, m=6000, n=2000):
 @cache
 def _design(power, m, n):
     values = np.arange(1.0, n + 1) ** -power
-    return scipy.fft.dct(
-        np.eye(m, n) * values @ np.linalg.qr(_rng.standard_normal((n, n)))[0], axis=0, norm="ortho"
-    )
+    rotation = np.linalg.qr(_rng.standard_normal((n, n)))[0]
+    return scipy.fft.dct(np.eye(m, n) * values @ rotation, axis=0, norm="ortho")
 
 
 def kernel_cases(function, settings):

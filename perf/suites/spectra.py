@@ -201,12 +201,17 @@ def smallest_pairs(name, data, k=5):
     return row
 
 
-def frugal(name, k, data):
+def products_needed(name, k, data):
     """Times here are counts: the products that reach the triplets."""
-    S, calls = _matrix(data, name), [0]
+    S, calls = _matrix(data, name), 0
 
     def counted(product):
-        return lambda x: (calls.append(calls.pop() + 1), product(x))[1]
+        def multiply(x):
+            nonlocal calls
+            calls += 1
+            return product(x)
+
+        return multiply
 
     A = sla.LinearOperator(S.shape, counted(S.dot), counted(S.T.dot), dtype=S.dtype)
     result = mfree.svd(A, k)
@@ -214,15 +219,15 @@ def frugal(name, k, data):
     row.note, is_right = f"{result.check_products} more for checks", _judge(S, result)
     for peer, call in _svd_peers(k).items():
         if 0 <= (index := _loosest(partial(call, A), is_right, 60)) < len(_TOLERANCES):
-            calls[0] = 0
+            calls = 0
             call(A, _TOLERANCES[index])
-            row.peers[peer] = calls[0]
+            row.peers[peer] = calls
     return row
 
 
 def against_lapack(name, data):
     """The largest share of its bound that any true error takes."""
-    S, shares = inputs.matrix(data, name), []
+    S, value_shares, angle_shares = inputs.matrix(data, name), [], []
     left, values, right = np.linalg.svd(S.toarray(), full_matrices=False)
     seconds, middle = 0.0, (values[len(values) // 2] + values[len(values) // 2 + 8]) / 2
     for target in (
@@ -235,19 +240,15 @@ def against_lapack(name, data):
             continue
         elapsed, result = best_time(partial(mfree.svd, S, **target), warm=False, budget=1e-9)
         distances = np.abs(values - target.get("near", 0 if "which" in target else 2 * values[0]))
-        places, seconds = (
-            np.sort(np.argsort(distances, kind="stable")[: target["k"]]),
-            seconds + elapsed,
-        )
-        shares.append((np.abs(result.s - values[places]) / result.value_bounds).max())
+        places = np.sort(np.argsort(distances, kind="stable")[: target["k"]])
+        seconds += elapsed
+        value_shares.append((np.abs(result.s - values[places]) / result.value_bounds).max())
         for found, true in ((result.U, left[:, places]), (result.Vh.T, right[places].T)):
             sines = np.linalg.norm(found - true * np.sum(true.conj() * found, axis=0), axis=0)
-            shares.append((sines / result.angle_bounds)[result.angle_bounds < 1].max(initial=0))
-    assert max(shares) <= 1, shares
-    return Row(
-        seconds,
-        note=f"values {max(shares[::3]):.2f}; vectors {max(shares[1::3] + shares[2::3]):.2f}",
-    )
+            is_bounded = result.angle_bounds < 1
+            angle_shares.append((sines / result.angle_bounds)[is_bounded].max(initial=0))
+    assert max(value_shares + angle_shares) <= 1, (value_shares, angle_shares)
+    return Row(seconds, note=f"values {max(value_shares):.2f}; vectors {max(angle_shares):.2f}")
 
 
 _LARGE = ["pbmc_facs", "email-Enron", "classic3", "wiki-Vote", "generated"]
@@ -295,7 +296,7 @@ SUITES = {
     ),
     "svd-products": (
         [
-            Case(f"{name}, k = {k}", partial(frugal, name, k), True)
+            Case(f"{name}, k = {k}", partial(products_needed, name, k), True)
             for name in ("pbmc_facs", "classic3", "wiki-Vote")
             for k in (1, 10, 50)
         ],
