@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 from backend_cases import SPECTRAL_CASES, check_matrix_functions, check_spectral_case
-from helpers import DTYPES, assert_close, assert_orthonormal, draw, kernel_matrix, residuals
+from helpers import (
+    DTYPES,
+    SKETCHES,
+    assert_close,
+    assert_orthonormal,
+    dilated,
+    draw,
+    kernel_matrix,
+    residuals,
+)
 from mpi4py import MPI
 
 import mfree
@@ -24,7 +33,10 @@ several_ranks = pytest.mark.skipif(COMM.size == 1, reason="needs two ranks")
 
 
 def own(n, layout="uneven"):
-    """Uneven shares, of which the second of three is empty; or none, one row, and the rest."""
+    """This rank's slice of n rows.
+
+    On three ranks, "uneven" leaves the second empty, and "lopsided" gives none, one and the rest.
+    """
     if layout == "lopsided":
         edges = [*range(-1, COMM.size - 1), n]
         return slice(max(edges[COMM.rank], 0), edges[COMM.rank + 1] if COMM.size > 1 else n)
@@ -33,10 +45,12 @@ def own(n, layout="uneven"):
 
 
 def whole(part, axis=0):
+    """The parts of all ranks, joined."""
     return np.concatenate(COMM.allgather(part), axis)
 
 
 def spread(matrix, kind="dense", layout="uneven", **options):
+    """A matrix that every rank holds, as a distributed operator."""
     rows = own(len(matrix), layout)
     if kind == "function":
         columns = own(matrix.shape[1], layout)
@@ -61,15 +75,8 @@ def on_last(faulty, clean):
 
 
 def assert_same_on_all(*values):
-    assert (
-        len(
-            {
-                pickle.dumps([np.asarray(v).tolist() for v in rank])
-                for rank in COMM.allgather(values)
-            }
-        )
-        == 1
-    )
+    mine = pickle.dumps([np.asarray(value).tolist() for value in values])
+    assert len(set(COMM.allgather(mine))) == 1
 
 
 KINDS = ["dense", "sparse", "operator", "function"]
@@ -104,15 +111,12 @@ def test_a_wide_block_in_panels_and_a_matrix_of_zeros(rng, monkeypatch):
 
 def test_algebra(rng):
     matrix = draw(rng, (14, 9))
-    A, dilation = (
-        spread(matrix, "sparse"),
-        np.block([[np.zeros((14, 14)), matrix], [matrix.T, np.zeros((9, 9))]]),
-    )
+    A = spread(matrix, "sparse")
     gram = mfree.Gram(A) + 2 * mfree.Identity(9)
     assert_close(whole(gram.toarray()), matrix.T @ matrix + 2 * np.eye(9))
     assert_close(gram.diagonal(), (matrix**2).sum(axis=0) + 2)
     assert_close(whole(mfree.Centered(A).toarray()), matrix - matrix.mean(axis=0))
-    assert_close(mfree.svd(mfree.Dilation(A), 4).s, np.linalg.svd(dilation).S[:4], 1e4)
+    assert_close(mfree.svd(mfree.Dilation(A), 4).s, np.linalg.svd(dilated(matrix)).S[:4], 1e4)
     inverse = mfree.Inverse(spread(DEFINITE, "sparse"), rtol=1e-12)
     assert residuals(DEFINITE, whole(inverse @ np.ones(N)[own(N)]), np.ones(N)) < 1e-12
     with pytest.raises(TypeError, match="same kind of vector"):
@@ -123,9 +127,8 @@ def test_draws_do_not_depend_on_the_split():
     n, dtype = 70_000, np.dtype(np.complex64)
     split, single = SplitSpace.of_rows(Team.of(COMM), len(range(n)[own(n)])), CpuSpace(n)
     for signs in (False, True):
-        ours, theirs = (
-            s.random(3, dtype, np.random.default_rng(1), signs=signs) for s in (split, single)
-        )
+        ours = split.random(3, dtype, np.random.default_rng(1), signs=signs)
+        theirs = single.random(3, dtype, np.random.default_rng(1), signs=signs)
         assert (whole(ours) == theirs).all()
     weights = np.arange(n)[:, None] % 3.0
     expected = single.sample_rows(weights, 50, np.random.default_rng(2))
@@ -171,10 +174,8 @@ def test_solves(rng, kind):
     A, b, rows = spread(DEFINITE, kind), draw(rng, (N, 2)) * [1e-170, 1e170], own(N)
     for function in (mfree.solve, mfree.pcg, mfree.minres):
         solution = function(A, b[rows], rtol=1e-9)
-        assert (
-            residuals(DEFINITE, whole(solution.x) * [1e170, 1e-170], b * [1e170, 1e-170]).max()
-            < 1e-9
-        )
+        undo = [1e170, 1e-170]
+        assert residuals(DEFINITE, whole(solution.x) * undo, b * undo).max() < 1e-9
         assert_same_on_all(solution.residual, solution.history, solution.method)
     b, shifts = draw(rng, N, np.complex128), [0.0, 5.0]
     for shift, x in zip(shifts, whole(mfree.solve(A, b[rows], shift=shifts).x, 1), strict=True):
@@ -204,9 +205,8 @@ def test_a_null_space_and_a_first_guess(rng):
 def test_least_squares_and_svd(rng, kind, shape):
     matrix, b = draw(rng, shape, np.complex128), draw(rng, shape[0])
     A = spread(matrix, kind)
-    assert_close(
-        whole(mfree.lstsq(A, b[own_rows(A)], rtol=1e-13).x), np.linalg.lstsq(matrix, b)[0], 1e5
-    )
+    x = mfree.lstsq(A, b[own_rows(A)], rtol=1e-13).x
+    assert_close(whole(x), np.linalg.lstsq(matrix, b)[0], 1e5)
     result, expected = mfree.svd(A, 4, rtol=1e-11), mfree.svd(matrix, 4, rtol=1e-11)
     assert (abs(result.s - np.linalg.svd(matrix).S[:4]) <= result.value_bounds).all()
     assert_close(whole(result.U), expected.U, 1e6)
@@ -226,7 +226,7 @@ def test_spectra(case, layout):
     check_spectral_case(case, operator, part, np.asarray, whole)
 
 
-@pytest.mark.parametrize("sketch", ["gaussian", "uniform", "importance", "pivoted"])
+@pytest.mark.parametrize("sketch", SKETCHES)
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
 def test_nystrom_is_the_one_of_a_single_process(kind, sketch):
     A = spread(DECAYING, kind)
@@ -268,19 +268,14 @@ def test_a_kernel_gets_the_preconditioner_of_a_single_process(rng, kind, scale, 
     assert abs(ours.iterations - theirs.iterations) <= 2
     assert residuals(single + 1e-3 * mfree.Identity(n), whole(ours.x), y) < 1.5e-8
     # With equal preconditioners and equal probes, the estimates differ only by rounding.
-    first, second = (
-        mfree.logdet(A, shift=1e-3, preconditioner=solution.preconditioner)
-        for A, solution in [(K, ours), (single, theirs)]
-    )
+    first = mfree.logdet(K, shift=1e-3, preconditioner=ours.preconditioner)
+    second = mfree.logdet(single, shift=1e-3, preconditioner=theirs.preconditioner)
     assert first.value == pytest.approx(second.value, rel=1e-7)
 
 
 def test_a_factor_that_fails_on_one_rank_is_given_up_on_all(rng, monkeypatch):
-    X, y, options = (
-        rng.random((2500, 2)),
-        rng.random(2500),
-        {"kind": "matern32", "lengthscale": 0.05},
-    )
+    X, y = rng.random((2500, 2)), rng.random(2500)
+    options = {"kind": "matern32", "lengthscale": 0.05}
     attempts = []
     if IS_LAST:
         monkeypatch.setattr(triangular, "factor_groups", lambda *unused: attempts.append(1))
@@ -296,10 +291,8 @@ def test_a_factor_that_fails_on_one_rank_is_given_up_on_all(rng, monkeypatch):
 @pytest.mark.parametrize("preconditioner", ["auto", None])
 def test_the_likelihood_is_that_of_a_single_process(rng, preconditioner):
     X, y, rows = rng.random((500, 2)), rng.random(500), own(500)
-    kernel, options = (
-        {"lengthscale": [0.2, 0.3], "variance": 2},
-        {"noise": 0.5, "preconditioner": preconditioner},
-    )
+    kernel = {"lengthscale": [0.2, 0.3], "variance": 2}
+    options = {"noise": 0.5, "preconditioner": preconditioner}
     ours = mfree.gaussian_likelihood(mfree.mpi.Kernel(X[rows], COMM, **kernel), y[rows], **options)
     theirs = mfree.gaussian_likelihood(mfree.Kernel(X, **kernel), y, **options)
     assert ours.value == pytest.approx(theirs.value, abs=max(theirs.error / 10, 1e-8))
@@ -351,11 +344,14 @@ ROWS, B, POINTS = DEFINITE[own(N)], np.ones(N)[own(N)], gallery.points(N)[own(N)
 
 
 class Unusual(Exception):
+    """Pickle cannot rebuild it from its `args`."""
+
     def __init__(self, first, second):
         super().__init__(first + second)
 
 
 def failing(error, after):
+    """After that many calls, the last rank returns `error()`, or its result times `error`."""
     calls = []
 
     def function(v):

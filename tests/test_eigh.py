@@ -2,19 +2,15 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse
-from helpers import draw, hidden, kernel_matrix
+from helpers import FORMS, draw, hidden, kernel_matrix, path_laplacian
 from spectra import check_eigh, run_problem
 
 import mfree
 from mfree import eigh, gallery
 
 TARGETS = [{}, {"which": "smallest"}, {"which": "magnitude"}, {"near": 0.4}]
-each_form = pytest.mark.parametrize("wrap", [np.asarray, scipy.sparse.csr_array, hidden])
+each_form = pytest.mark.parametrize("wrap", FORMS)
 each_target = pytest.mark.parametrize("target", TARGETS, ids=str)
-
-
-def path_laplacian(n):
-    return gallery.graph_laplacian(scipy.sparse.eye_array(n, k=1) + scipy.sparse.eye_array(n, k=-1))
 
 
 def assert_values(result, expected, rtol=1e-8):
@@ -36,6 +32,7 @@ def test_bounds_hold_and_are_tight_on_known_spectra(searching_at_length, times):
         (np.diag(np.append(np.linspace(0, 0.99, 195), np.ones(5))), 5),
         (np.eye(50), 4),
         (np.zeros((20, 20)), 3),
+        (np.diag(np.arange(50.0)), 2),
         (gallery.with_eigenvalues([-2, -2, 0.4, 0.4, 2, 2, *np.linspace(-1, 1, 60)], dtype="D"), 4),
         (np.array([[-2.0]]), 1),
         (np.array([[1.0, 2], [2, 1]]), 1),
@@ -57,9 +54,8 @@ def test_a_path_beside_an_isolated_node(wrap, either_way):
     [((70, 70), 0, "LU"), ((70, 70), -3, "LU"), ((24, 24, 24), 0, "Chebyshev")],
 )
 def test_smallest_of_a_mesh_with_their_multiplicity(dims, shift, choice):
-    result = eigh(
-        gallery.laplacian(dims) + shift * mfree.Identity(np.prod(dims)), 5, which="smallest"
-    )
+    A = gallery.laplacian(dims) + shift * mfree.Identity(np.prod(dims))
+    result = eigh(A, 5, which="smallest")
     assert choice in result.method
     assert_values(result, gallery.laplacian_eigenvalues(dims)[:5] + shift, 1.5e-8)
 
@@ -80,6 +76,16 @@ def test_vibration_modes(mass, target, wrap, either_way):
     A = gallery.laplacian(n).toarray() + np.diag(np.linspace(0, 1, n))
     B = np.diag(np.linspace(1, 3, n)) if mass == "lumped" else 6 * np.eye(n) - A
     check_eigh(eigh(wrap(A), 3, B=wrap(B), **target), A, B, **target)
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-20])
+@pytest.mark.parametrize("which", ["largest", "smallest"])
+def test_scaled_float32_matrix(which, scale, either_way):
+    values = 0.95 ** np.arange(60)[::-1]
+    w = eigh(gallery.with_eigenvalues(scale * values, dtype=np.float32), 4, which=which).w
+    assert w.dtype == np.float32
+    expected = values[-4:] if which == "largest" else values[:4]
+    assert np.allclose(w / scale, expected, rtol=1e-4, atol=0)
 
 
 def test_mass_matrix_of_another_dtype_and_scale(either_way):
@@ -119,10 +125,8 @@ def test_nullspace_is_left_out(wrap, sign, target, either_way):
 
 def test_a_given_preconditioner_saves_products(searching):
     L = gallery.laplacian((40, 30))
-    plain, helped = (
-        eigh(hidden(L), 2, which="smallest", preconditioner=choice)
-        for choice in (None, mfree.Inverse(L, shift=0.02))
-    )
+    plain = eigh(hidden(L), 2, which="smallest", preconditioner=None)
+    helped = eigh(hidden(L), 2, which="smallest", preconditioner=mfree.Inverse(L, shift=0.02))
     assert_values(helped, gallery.laplacian_eigenvalues((40, 30))[:2])
     assert helped.products < plain.products / 4
 

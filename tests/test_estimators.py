@@ -1,7 +1,9 @@
+"""`trace` and `logdet`. The trace of a function is in test_functions.py."""
+
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import DTYPES, draw, hidden, kernel_matrix
+from helpers import DTYPES, FORMS, draw, hidden, hidden_with_matmat, kernel_matrix, path_laplacian
 
 import mfree
 from mfree import ConvergenceError, gallery, logdet, trace
@@ -18,22 +20,14 @@ def covers(estimate, truth):
     return abs(estimate.value - truth) <= estimate.error
 
 
-def blockwise(matrix):
-    return hidden(matrix, matmat=matrix.dot)
-
-
 @pytest.mark.parametrize("spectrum", SPECTRA)
 @pytest.mark.parametrize("function", [trace, logdet])
 def test_intervals_hold_the_truth_and_are_not_wide(function, spectrum):
     values = SPECTRA[spectrum]
-    A, truth = (
-        blockwise(gallery.with_eigenvalues(values)),
-        (values if function is trace else np.log(values)).sum(),
-    )
-    options = (
-        {"rtol": 3e-3, "atol": 3, "preconditioner": None} if function is logdet else {"rtol": 3e-3}
-    )
-    estimates = [function(A, rng=seed, **options) for seed in range(60)]
+    A = hidden_with_matmat(gallery.with_eigenvalues(values))
+    truth = (values if function is trace else np.log(values)).sum()
+    options = {"atol": 3, "preconditioner": None} if function is logdet else {}
+    estimates = [function(A, rtol=3e-3, rng=seed, **options) for seed in range(60)]
     assert sum(covers(estimate, truth) for estimate in estimates) >= 53
     assert all("probes" in estimate.method for estimate in estimates)
     errors = [abs(estimate.value - truth) for estimate in estimates]
@@ -44,7 +38,7 @@ def test_intervals_hold_the_truth_and_are_not_wide(function, spectrum):
 def test_trace_of_a_general_matrix(dtype, rng):
     matrix = draw(rng, (N, 5), dtype) @ draw(rng, (5, N), dtype) + np.eye(N, dtype=dtype)
     truth = np.trace(matrix.astype(complex))
-    exact, probed = trace(matrix, shift=2), trace(blockwise(matrix), rtol=1e-2)
+    exact, probed = trace(matrix, shift=2), trace(hidden_with_matmat(matrix), rtol=1e-2)
     assert covers(exact, truth + 2 * N)
     assert "exact" in exact.method
     assert abs(probed.value - truth) <= 2 * probed.error <= 0.021 * abs(truth)
@@ -58,13 +52,13 @@ def test_trace_of_a_traceless_operator_returns_promptly():
     assert estimate.products < 200
 
 
-def test_small_operators_are_exact(rng):
+def test_small_operators_are_exact():
     matrix = gallery.with_eigenvalues(np.arange(1.0, 21))
     assert float(trace(hidden(matrix))) == pytest.approx(210, rel=1e-14)
     assert float(logdet(hidden(matrix))) == pytest.approx(np.log(np.arange(1, 21)).sum(), rel=1e-14)
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, scipy.sparse.csr_array, hidden])
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("preconditioner", ["auto", None])
 @pytest.mark.parametrize(
     "values", [np.geomspace(1e-8, 1, 200), np.full(1000, 3.0), np.full(300, 0.5)]
@@ -106,16 +100,17 @@ def test_logdet_of_a_laplacian():
 @pytest.mark.parametrize(("shift", "fault"), [(0, "singular"), (-1e-2, "indefinite")])
 def test_logdet_says_singular_or_indefinite(n, shift, fault, preconditioner):
     L = gallery.graph_laplacian(gallery.power_law_graph(n))
-    for A in (L, blockwise(L), mfree.Diagonal(np.arange(n) % 7)):
+    for A in (L, hidden_with_matmat(L), mfree.Diagonal(np.arange(n) % 7)):
         with pytest.raises(ValueError, match=fault):
             logdet(A, shift=shift, preconditioner=preconditioner)
 
 
 @pytest.mark.parametrize("function", [trace, logdet])
 def test_budget(function):
-    A = blockwise(gallery.with_eigenvalues(SPECTRA["flat"]))
+    A = hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"]))
     estimate = function(A, budget=100)
-    assert (estimate.products <= 100, estimate.converged) == (True, False)
+    assert estimate.products <= 100
+    assert not estimate.converged
     with pytest.raises(ConvergenceError, match="Raise budget"):
         function(A, budget=100, rtol=1e-6)
     # Enough to read every column at first, but not once probing has begun.
@@ -129,9 +124,8 @@ def test_logdet_refuses_a_preconditioner_without_a_determinant():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_good_preconditioner_does_not_hide_a_singular_matrix(seed):
-    links = scipy.sparse.eye_array(N, k=1) + scipy.sparse.eye_array(N, k=-1)
     for A in (
-        (0.1 + seed) * gallery.graph_laplacian(links),
+        (0.1 + seed) * path_laplacian(N),
         gallery.with_eigenvalues(np.linspace(1, 2, N) * (np.arange(N) > 0), rng=seed),
         gallery.with_eigenvalues(np.arange(N) < 20, rng=seed),
         N * np.eye(N) - 1,
@@ -157,7 +151,7 @@ def test_interval_covers_what_a_negative_shift_cancels(wrap):
 )
 @pytest.mark.parametrize("scale", [1e-170, 1e170])
 def test_trace_exploits_a_decaying_spectrum(values, method, most, scale):
-    estimate = trace(blockwise(scale * gallery.with_eigenvalues(values)))
+    estimate = trace(hidden_with_matmat(scale * gallery.with_eigenvalues(values)))
     assert method in estimate.method
     assert estimate.products <= most
     assert abs(estimate.value - scale * values.sum()) <= 1.5 * estimate.error
@@ -165,13 +159,15 @@ def test_trace_exploits_a_decaying_spectrum(values, method, most, scale):
 
 def test_trace_goes_on_where_memory_stops_the_sketch():
     values = 1 / np.arange(1.0, N + 1) ** 2
-    estimate = trace(blockwise(gallery.with_eigenvalues(values)), budget=500, memory=2400 * N)
+    A = hidden_with_matmat(gallery.with_eigenvalues(values))
+    estimate = trace(A, budget=500, memory=2400 * N)
     assert "deflating" in estimate.method
     assert abs(estimate.value - values.sum()) <= 1.5 * estimate.error < 4e-3
 
 
 def test_trace_with_several_shifts():
-    estimate = trace(blockwise(gallery.with_eigenvalues(SPECTRA["flat"])), shift=[1, -1], rtol=1e-2)
+    A = hidden_with_matmat(gallery.with_eigenvalues(SPECTRA["flat"]))
+    estimate = trace(A, shift=[1, -1], rtol=1e-2)
     assert (abs(estimate.value - [3 * N, N]) <= 1.5 * estimate.error).all()
 
 
@@ -190,8 +186,7 @@ def test_logdet_with_several_shifts(n, preconditioner):
 @pytest.mark.parametrize("n", [50, 3000])
 @pytest.mark.parametrize("shift", [0, 0.5])
 def test_pseudo_determinant(n, shift):
-    links = scipy.sparse.eye_array(n, k=1) + scipy.sparse.eye_array(n, k=-1)
-    path = gallery.graph_laplacian(links)
+    path = path_laplacian(n)
     truth = np.log(shift + 4 * np.sin(np.arange(1, n) * np.pi / (2 * n)) ** 2).sum()
     estimate = logdet(path, shift=shift, nullspace=np.ones(n), rtol=0.01)
     assert abs(estimate.value - truth) <= 1.5 * estimate.error
@@ -220,10 +215,11 @@ def test_structure_gives_exact_determinants(A):
 
 
 def test_structure_shows_a_singular_matrix():
-    for A in (mfree.LowRank(np.ones(9)), mfree.Circulant([2, -1, 0, -1])):
+    ring = mfree.Circulant([2, -1, 0, -1])
+    for A in (mfree.LowRank(np.ones(9)), ring):
         with pytest.raises(ValueError, match="singular"):
             logdet(A)
-    assert logdet(A, nullspace=np.ones(4)).value == pytest.approx(np.log(16))
+    assert logdet(ring, nullspace=np.ones(4)).value == pytest.approx(np.log(16))
 
 
 def test_dominance_spares_a_full_solve_but_proves_nothing_false():

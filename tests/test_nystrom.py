@@ -4,12 +4,21 @@ import numba
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import DTYPES, assert_close, assert_orthonormal, draw, hidden, kernel_matrix, residuals
+from helpers import (
+    DTYPES,
+    RADIAL,
+    SKETCHES,
+    assert_close,
+    assert_orthonormal,
+    draw,
+    hidden,
+    kernel_matrix,
+    residuals,
+)
 
 import mfree
 from mfree import gallery, nystrom
 
-SKETCHES = ["gaussian", "uniform", "importance", "pivoted"]
 DECAYING = 1 / np.arange(1.0, 201) ** 2
 MATRIX = gallery.with_eigenvalues(DECAYING)
 
@@ -40,9 +49,8 @@ def test_without_oversampling_it_is_the_textbook_formula(sketch):
         return MATRIX @ v
 
     seen = []
-    N = nystrom(
-        mfree.asoperator(record, shape=(200, 200), dtype=float), 15, oversample=0, sketch=sketch
-    )
+    A = mfree.asoperator(record, shape=(200, 200), dtype=float)
+    N = nystrom(A, 15, oversample=0, sketch=sketch)
     omega = np.transpose(seen[2:17])  # after the two that probe for symmetry
     C = MATRIX @ omega
     assert np.abs(N.toarray() - C @ np.linalg.pinv(omega.T @ C) @ C.T).max() < 1e-12
@@ -106,7 +114,7 @@ def test_rank_above_the_true_rank_is_exact(sketch, true_rank, rank):
     assert np.abs(N.toarray() - matrix).max() < 1e-13
 
 
-@pytest.mark.parametrize("kind", ["gaussian", "matern12"])
+@pytest.mark.parametrize("kind", RADIAL)
 @pytest.mark.parametrize("sketch", SKETCHES)
 def test_repeated_points(sketch, kind, rng):
     X = np.repeat(draw(rng, (6, 5)), 30, axis=0)

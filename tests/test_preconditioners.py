@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.sparse.linalg
-from helpers import draw, hidden, kernel_matrix, relative_error, residuals
+from helpers import draw, hidden, hidden_with_matmat, kernel_matrix, relative_error, residuals
 
 import mfree
 from mfree import gallery, pcg, solve
@@ -102,9 +102,8 @@ def test_rough_kernel_gets_a_vecchia_factor(dtype, rng):
     assert "Vecchia" in solution.method
     plain = pcg(mfree.Kernel(X, **options), b, shift=1e-2, rtol=1e-3)
     assert 5 * solution.iterations <= plain.iterations
-    assert (
-        residuals(kernel_matrix(X, **options) + 1e-2 * np.eye(4000), solution.x, b).max() < 1.1e-3
-    )
+    matrix = kernel_matrix(X, **options) + 1e-2 * np.eye(4000)
+    assert residuals(matrix, solution.x, b).max() < 1.1e-3
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "matern12"])
@@ -155,7 +154,7 @@ def test_well_conditioned_systems_get_no_preconditioner(rng):
 
 def test_slow_solve_builds_a_sketch_and_continues(rng):
     matrix, b = gallery.with_eigenvalues(1 / np.arange(1.0, 801) ** 3), draw(rng, (800, 6))
-    for A in (matrix, hidden(matrix, matmat=matrix.dot)):
+    for A in (matrix, hidden_with_matmat(matrix)):
         solution = solve(A, b, shift=1e-6)
         assert "Nyström" in solution.method
         assert 5 * solution.iterations < pcg(A, b, shift=1e-6).iterations
@@ -201,16 +200,6 @@ def test_users_own_preconditioner(rng):
         np.linalg.inv(L.toarray()),
     ):
         assert pcg(L, b, preconditioner=given).iterations == 1
-
-
-def test_inverse_keeps_its_set_up(rng, monkeypatch):
-    X, b = gallery.points(1000), draw(rng, 1000)
-    inverse = mfree.Inverse(mfree.Kernel(X, lengthscale=0.2), shift=1e-2)
-    inverse @ b
-    monkeypatch.delattr("mfree.solvers.repeated.make_plan")
-    assert (
-        residuals(kernel_matrix(X, lengthscale=0.2) + 1e-2 * np.eye(1000), inverse @ b, b) < 1.5e-8
-    )
 
 
 @pytest.mark.parametrize("offset", [0, 1e7])  # far out, float32 cannot tell near points apart

@@ -13,9 +13,9 @@ import scipy.special
 
 import mfree
 from mfree import gallery
-from perf import inputs
-from perf.calibration import sparse_logdet
+from perf import inputs, peers
 from perf.harness import PAUSE, Case, Row, best_time
+from perf.suites.solves import UNTUNED, kernel_cases
 
 
 def _climb(row, name, call, ladder, error, *, limit, seeds):
@@ -89,16 +89,11 @@ def _warm_up():
         mfree.logdet(mfree.Kernel(gallery.points(5000, dimension), kind=kind), shift=1e-2)
 
 
-def kernel_logdet(name, kind, shift, with_peers, data, n=15_000):
-    """The peers are given mfree's entries, which are the fastest way to form the matrix."""
+def kernel_logdet(name, kind, shift, data, n=15_000, with_peers=False):
     _warm_up()
     X, _, lengthscale = inputs.table(data, name, n)
     kernel = partial(mfree.Kernel, X, kind=kind, lengthscale=lengthscale)
-
-    def formed(added):
-        matrix = kernel().toarray()
-        matrix[np.diag_indices(n)] += added
-        return matrix
+    formed = partial(peers.shifted_kernel, X, kind=kind, lengthscale=lengthscale)
 
     def cholesky():
         root = scipy.linalg.cho_factor(formed(shift), True, overwrite_a=True, check_finite=False)
@@ -122,13 +117,11 @@ def kernel_logdet(name, kind, shift, with_peers, data, n=15_000):
 
 def sparse(name, data):
     if is_grid := name == "Laplacian 100³":  # whose factor would take hours
-        S, truth = (
-            gallery.laplacian((100,) * 3),
-            np.log(gallery.laplacian_eigenvalues((100,) * 3)).sum(),
-        )
+        S = gallery.laplacian((100,) * 3)
+        truth = np.log(gallery.laplacian_eigenvalues((100,) * 3)).sum()
     else:
         S = inputs.matrix(data, name)
-        seconds, truth = best_time(lambda: sparse_logdet(S))
+        seconds, truth = best_time(lambda: peers.sparse_logdet(S))
     row = _ours(lambda: mfree.logdet(S), truth)
     if not is_grid:
         row.peers["splu"] = seconds
@@ -190,28 +183,18 @@ def heat(name, t, data):
         return scipy.linalg.expm(matrix)
 
     # One cycle of about the least length that suffices, and restarts at the default length.
-    steps, times = result.iterations, []
-    for length, cycles in [(steps * k // 10, 1) for k in (8, 9, 10)] + [
-        (20, -(-steps * k // 200)) for k in (10, 13, 17, 25)
-    ]:
+    steps, times = result.iterations, {}
+    single = [(steps * k // 10, 1) for k in (8, 9, 10)]
+    restarted = [(20, -(-steps * k // 200)) for k in (10, 13, 17, 25)]
+    for length, cycles in single + restarted:
         options = {"assume_a": "her", "t": -t, "rtol": 1e-14, "restart_every_m": max(length, 2)}
         call = partial(sla.funm_multiply_krylov, exponential, L, b, max_restarts=cycles, **options)
-        if (cycles > 1) not in dict(times):
+        if (is_restarted := cycles > 1) not in times:
             elapsed, x = best_time(call, warm=False)
-            times += [(cycles > 1, elapsed)] * bool(is_right(x))
-    row.peers["funm_multiply_krylov"] = min(elapsed for _, elapsed in times)
+            if is_right(x):
+                times[is_restarted] = elapsed
+    row.peers["funm_multiply_krylov"] = min(times.values())
     return row
-
-
-def _kernel_cases(settings, with_peers):
-    return [
-        Case(
-            f"{name}, {kind}, {shift:g}",
-            partial(kernel_logdet, name, kind, shift, with_peers),
-            name in inputs.TABLES,
-        )
-        for name, kind, shift in settings
-    ]
 
 
 _WITH_PEERS = [
@@ -220,19 +203,14 @@ _WITH_PEERS = [
     ("modis_temps", "matern32", 1e-2),
 ]
 _GRID = [(name, kind, 1e-2) for name in inputs.TABLES for kind in ("gaussian", "matern32")]
-_UNTUNED = [("clustered 5-D", "matern52", 1e-3), ("uniform 3-D", "matern12", 1e-3)]
-_OTHERS = [case for case in _GRID + _UNTUNED if case[:2] not in [c[:2] for c in _WITH_PEERS]]
-_GRAPHS = [
-    ("grid 1000²", 1),
-    ("grid 50³", 10),
-    ("power-law graph", 0.1),
-    ("email-Enron", 1),
-    ("wiki-Vote", 1),
-]
+_OTHERS = [case for case in _GRID + UNTUNED if case[:2] not in [c[:2] for c in _WITH_PEERS]]
+_REAL_GRAPHS = {"email-Enron": 1, "wiki-Vote": 1}  # each with its time t
+_GRAPHS = {"grid 1000²": 1, "grid 50³": 10, "power-law graph": 0.1, **_REAL_GRAPHS}
 
 SUITES = {
     "kernel-logdet": (
-        _kernel_cases(_WITH_PEERS, True) + _kernel_cases(_OTHERS, False),
+        kernel_cases(partial(kernel_logdet, with_peers=True), _WITH_PEERS)
+        + kernel_cases(kernel_logdet, _OTHERS),
         {"To Cholesky": ["Cholesky"], "To GPyTorch or imate": ["GPyTorch", "imate"]},
     ),
     "sparse-logdet": (
@@ -244,8 +222,8 @@ SUITES = {
     ),
     "heat": (
         [
-            Case(f"{name}, t = {t:g}", partial(heat, name, t), "-" in name and "graph" not in name)
-            for name, t in _GRAPHS
+            Case(f"{name}, t = {t:g}", partial(heat, name, t), name in _REAL_GRAPHS)
+            for name, t in _GRAPHS.items()
         ],
         {"Ratio": ["expm_multiply", "funm_multiply_krylov"]},
     ),
