@@ -221,6 +221,11 @@ class Space(ABC):
         self.combine(basis, weights, out)
         return out
 
+    def rotate(self, basis: Block, weights: np.ndarray) -> None:
+        """Overwrite a basis's first columns with basis @ weights."""
+        self.combine(basis, weights, out := self.basis(weights.shape[1], basis.dtype))
+        self.assign(basis[:, : weights.shape[1]], out)
+
     def project_out(self, basis: Block, block: Block) -> np.ndarray:
         """Subtract the block's part along an orthonormal basis, and return its coefficients."""
         coefficients = self.inner(basis, block)

@@ -31,15 +31,20 @@ class Columns:
         """How many more vectors would span the whole space."""
         return self.space.size - self._first - self.count
 
+    def _reserve(self, more: int) -> Block:
+        """All that is stored, and the places of so many more vectors."""
+        space, used = self.space, self._first + self.count
+        end = used + more
+        if end > self._store.shape[1]:
+            self._store, old = space.basis(min(2 * end, space.size), self._store.dtype), self._store
+            space.assign(self._store[:, :used], old[:, :used])
+        return self._store[:, :end]
+
     def _place(self, block: Block) -> Block:
         """Copy a block to after the last vector. Returns all that is stored, up to its end."""
-        space, used = self.space, self._first + self.count
-        end = used + block.shape[1]
-        if end > self._store.shape[1]:
-            self._store, old = space.basis(min(2 * end, space.size), block.dtype), self._store
-            space.assign(self._store[:, :used], old[:, :used])
-        space.assign(self._store[:, used:end], block)
-        return self._store[:, :end]
+        stored = self._reserve(block.shape[1])
+        self.space.assign(stored[:, self._first + self.count :], block)
+        return stored
 
     def append(self, block: Block) -> None:
         self._place(block)
@@ -55,7 +60,7 @@ class Columns:
         """Replace the first vectors by fewer combinations of them, and move up the rest."""
         size, kept = weights.shape
         rest = self.space.take_columns(self[:], np.arange(size, self.count))
-        self.space.assign(self[:kept], self.combination(weights))
+        self.space.rotate(self[:size], weights)
         self.count = kept
         self.append(rest)
 

@@ -17,6 +17,8 @@ class Lanczos(Subspace):
     matrix, and the rows below it give the residuals.
     """
 
+    _BASIS = Basis
+
     def __init__(
         self,
         A: Operator,
@@ -26,7 +28,7 @@ class Lanczos(Subspace):
         excluded: Block | None = None,
     ) -> None:
         self.A, self.size = A, 0
-        self.right = Basis(A.domain, capacity + start.shape[1], start.dtype, rng, excluded)
+        self.right = self._BASIS(A.domain, capacity + start.shape[1], start.dtype, rng, excluded)
         self.coupling = np.zeros((0, 0), np.promote_types(start.dtype, np.float64))
         self._recent = 0  # the first vector to which the next block is coupled
         self.inject(start)

@@ -43,7 +43,7 @@ def certify(
     vectors = space.basis(count + known, problem.dtype)
     space.assign(vectors[:, :k], pairs.right)
     if count > k:
-        space.combine(subspace.right[: subspace.size], ritz.right[:, k:count], vectors[:, k:count])
+        space.assign(vectors[:, k:count], subspace.right.combination(ritz.right[:, k:count]))
     if known:
         space.assign(vectors[:, count:], problem.excluded)
     coupling = space.inner(vectors, pairs.misfits)

@@ -9,6 +9,8 @@ from mfree.core.monitor import Monitor
 from mfree.operators.base import Operator
 
 _STEP_OVERHEAD = 80 * PER_CALL
+# What is left of all but the product, for one vector that is seldom reorthogonalised.
+_SINGLE_SHARE = 0.6
 
 
 def projection_cost(rows: int, vectors: float | np.ndarray, width: float) -> np.ndarray:
@@ -41,7 +43,9 @@ class Effort:
     def lanczos(self, k: int, width: int) -> float:
         """A guess at a whole run. Wider blocks need more vectors, each of which costs less."""
         vectors = 1.8 * k + (30 + 0.3 * k) * width**0.7
-        return vectors / width * self.step(1.7 * k + 4 * width + 10, width)
+        multiplying, step = self.M.cost(width), self.step(1.7 * k + 4 * width + 10, width)
+        share = _SINGLE_SHARE if width == 1 else 1
+        return vectors / width * (multiplying + share * (step - multiplying))
 
     def width(self, k: int) -> int:
         widths = [w for w in (1, 2, 4, 8, 16, 32) if w <= min(k, self.M.shape[1])]

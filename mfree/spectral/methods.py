@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from mfree.backends.space import Block
+from mfree.backends.space import Block, Space
 from mfree.core.checks import check_finite
 from mfree.krylov.davidson import Davidson
 from mfree.krylov.lanczos import Lanczos
+from mfree.krylov.semiorthogonal import SemiorthogonalLanczos
 from mfree.operators.base import Operator
 from mfree.spectral.corrections import Interior, LowEnd, Pencil
 from mfree.spectral.problem import Method, Problem
@@ -14,7 +15,10 @@ from mfree.spectral.problem import Method, Problem
 def lanczos(problem: Problem, name: str, A: Operator, kind: type[Lanczos] = Lanczos) -> Method:
     def subspace(start: Block) -> Lanczos:
         capacity = problem.k + problem.effort.margin(problem.k, start.shape[1])
-        return kind(A, start, capacity, problem.rng, problem.excluded)
+        is_plain = kind is Lanczos and problem.excluded is None and isinstance(A.domain, Space)
+        is_loose = is_plain and start.shape[1] == 1 and not problem.effort.is_expensive(problem.k)
+        arguments = A, start, capacity, problem.rng, problem.excluded
+        return SemiorthogonalLanczos(*arguments) if is_loose else kind(*arguments)
 
     return Method(f"Lanczos on {name}", subspace, problem.effort.width(problem.k))
 

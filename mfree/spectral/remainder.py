@@ -37,6 +37,13 @@ def bold_level(
     pulls = np.cumsum(np.append(0, errors**2 / np.maximum(ceiling - rest, 1e-300))[:-1])
     # The residual of an unconverged neighbour hints at how far what it stands for lies above it.
     guesses = np.maximum.accumulate((rest + errors / 2)[::-1])[::-1]
+    # Once residuals are as large as the gaps, Ritz values skip eigenvalues, and so fall too fast.
+    known = np.append(merits[:k], rest)
+    gaps = (known[np.maximum(np.arange(len(rest)) + k - 4, 0)] - rest) / 4
+    if len(unresolved := np.flatnonzero(errors > gaps / 2)):
+        first = unresolved[0]
+        falls = gaps[first] * np.log(np.arange(1, len(rest) - first + 1))
+        guesses[first:] = np.maximum(guesses[first:], rest[first] - falls)
     wished = merits[k - 1] - _GAP_SHARE * (merits[k - 1] - guesses)
     levels = np.minimum(ceiling - 2 * pulls, wished)
     # A gap that is small beside the tolerance costs more to establish than it is worth.

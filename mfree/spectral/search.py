@@ -24,6 +24,7 @@ def converge(
     """The last Ritz pairs, and how many are wanted. `goes_on` hears the residual of each step."""
     is_triplets = subspace.is_triplets
     unchecked, distance, residual, width = 0, 1.0, 1.0, subspace.width
+    likely_gain = _FASTEST_GAIN
     capacity, cost = k + effort.margin(k, width), effort.step(2 * k, width)
     while True:
         subspace.step()
@@ -32,10 +33,11 @@ def converge(
         # The projected problem is solved when the last look leaves convergence possible, and the
         # steps in between have made it affordable.
         unchecked, look = unchecked + 1, decomposition_cost(size)
-        is_possible = math.log(distance, _FASTEST_GAIN) < unchecked or cost > 50 * look
+        gain = _FASTEST_GAIN if cost > 8 * look else likely_gain
+        is_possible = math.log(distance, gain) < unchecked or cost > 50 * look
         is_due = size >= k and is_possible and unchecked * cost >= look
         if is_full or is_due or subspace.is_guided:
-            ritz, unchecked = subspace.ritz(target.order), 0
+            ritz, before = subspace.ritz(target.order), distance
             target.note(ritz.values)
             if k != (k := target.count(ritz.values)):
                 capacity = max(capacity, k + effort.margin(k, width))
@@ -47,6 +49,9 @@ def converge(
                 # The left vector of a zero is found separately.
                 distances[values < target.floor / 4] = 0
             distance = float(np.clip(distances.max(), 1e-300, 1e300))
+            # Convergence speeds up, so the next steps may gain twice the digits that these did.
+            seen = (before / distance) ** (1 / unchecked) if before > distance else _FASTEST_GAIN
+            likely_gain, unchecked = min(max(min(seen, 1e3) ** 2, 1.5), _FASTEST_GAIN), 0
             residual = distance * max(target.rtol, target.eps)
             is_done = distance <= 1 or subspace.is_complete
         if (not goes_on(residual) or (ritz is not None and is_done)) and size >= k:

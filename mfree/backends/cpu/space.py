@@ -13,6 +13,7 @@ from mfree.core.checks import as_floats
 from mfree.core.costs import PER_BYTE
 
 _ONE = np.ones(1)
+_PANEL_BYTES = 1 << 22
 
 
 def _workers(block: np.ndarray, passes: int) -> int:
@@ -137,16 +138,26 @@ class CpuSpace(Space):
             return skinny.combine(basis, alpha * weights, out, beta == 1)
         blas.matmul(basis, weights.astype(out.dtype, copy=False), out, alpha, beta)
 
+    def rotate(self, basis: np.ndarray, weights: np.ndarray) -> None:
+        # By panels of rows, so that the result needs no memory of its own, and stays in cache.
+        step, kept = max(_PANEL_BYTES // (basis.shape[1] * basis.itemsize), 4096), weights.shape[1]
+        spare = np.empty((min(step, len(basis)), kept), basis.dtype, order="F")
+        for top in range(0, len(basis), step):
+            panel = basis[top : top + step]
+            self.combine(panel, weights, spare[: len(panel)])
+            panel[:, :kept] = spare[: len(panel)]
+
     def scale(self, block: np.ndarray, factors: Any) -> None:
-        if block.real.itemsize == 8:
-            if block.size > 4096 and block.shape[1] > 1 and np.ndim(factors) and block.flags.carray:
-                return self.update(block, factors, block, 0)  # NumPy is slow along short rows
-            block *= factors
-            return
         factors = np.asarray(factors)
         # A factor may leave float32's range although the scaled block does not.
-        fits = np.all(np.abs(np.frexp(np.abs(factors))[1]) < 120)
-        block *= factors.astype(block.dtype) if fits else factors
+        if block.dtype.char in "fF" and not all(
+            1e-36 < abs(factor) < 1e36 or not factor for factor in factors.ravel().tolist()
+        ):
+            block *= factors
+        elif block.size > 4096 and block.flags.carray and factors.dtype == np.float64:
+            vectors.scale(_workers(block, 2), block, factors.ravel())
+        else:
+            block *= factors.astype(block.dtype, casting="same_kind")
 
     def centre(self, block: np.ndarray) -> None:
         centring.centre(block)

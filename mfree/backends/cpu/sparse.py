@@ -16,8 +16,8 @@ from mfree.core.memory import allowance
 # Above this many entries a matrix streams from memory, where fewer bytes mean less time.
 _OUT_OF_CACHE = 1 << 20
 _WINDOW = 1024
-# Slicing takes about as long as it saves in this many products.
-_PRODUCTS_BEFORE_SLICING = 8
+# Slicing costs about three products, so a call that only probes the matrix is spared it.
+_PRODUCTS_BEFORE_SLICING = 6
 
 
 @jit.parallel

@@ -91,6 +91,16 @@ def update(worker: int, workers: int, y: Any, beta: Any, x: Any, alpha: Any) -> 
             ys[j] = betas[j] * ys[j] + alphas[j] * xs[j]
 
 
+@jit.parallel
+def scale(worker: int, workers: int, y: Any, beta: Any) -> None:
+    first, last, run = _flat_share(y, worker, workers)
+    betas = _repeated(beta, run, y)
+    for start in range(first, last, run):
+        ys = at(y, start)
+        for j in range(min(run, last - start)):
+            ys[j] *= betas[j]
+
+
 @_summing
 def advance(
     worker: int, workers: int, partial: Any, x: Any, r: Any, alpha: Any, p: Any, q: Any

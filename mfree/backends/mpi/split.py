@@ -93,6 +93,7 @@ class SplitSpace(Space):
     put_columns = _on_own_rows("put_columns")
     split = _on_own_rows("split")
     combine = _on_own_rows("combine")
+    rotate = _on_own_rows("rotate")
     scale = _on_own_rows("scale")
     update = _on_own_rows("update")
     entrywise = _on_own_rows("entrywise")
@@ -103,6 +104,7 @@ class SplitSpace(Space):
     sums = _summed("sums")
     inner = _summed("inner")
     advance = _summed("advance")
+    recur = _summed("recur")
     weigh = _summed("weigh")
 
     def is_basis(self, source: np.ndarray) -> bool:
