@@ -1,136 +1,53 @@
-"""Each sparse function at three sizes and in three dtypes, on a kind of input that nothing was
-tuned on: a random geometric graph in the cube, with log-normal weights and complex phases.
-"""
+"""The contests of `perf.sweep` over sizes and dtypes, and their growth with the size."""
 
-from functools import lru_cache, partial
+import tracemalloc
+from functools import partial
 
-import numpy as np
-import scipy.sparse
-import scipy.sparse.linalg as sla
-from scipy.spatial import KDTree
-
-import mfree
-from mfree import compat
 from perf.harness import Case, Row, best_time
+from perf.sweep import clouds, graphs, signals
 
-norm = np.linalg.norm
-
-
-@lru_cache(maxsize=1)
-def _problem(n, dtype):
-    """The adjacency W, a definite Laplacian L, a tall matrix, and a vector."""
-    rng = np.random.default_rng(n)
-    points = rng.random((n, 3))
-    tree = KDTree(points)
-    near = np.argsort(tree.indices)[
-        tree.query(points[tree.indices], 7, workers=-1)[1][:, 1:]
-    ].ravel()
-    weights = rng.lognormal(0, 0.5, len(near))
-    if np.dtype(dtype).kind == "c":
-        weights = weights * np.exp(0.3j * rng.standard_normal(len(near)))
-    ends = np.repeat(np.arange(n, dtype=np.int32), 6), near.astype(np.int32)
-    half = scipy.sparse.csr_array((weights, ends), (n, n))
-    W = half + half.conj().T
-    L = scipy.sparse.diags_array(abs(W).sum(axis=1) + 0.05) - W
-    tall = scipy.sparse.vstack([half, 0.3 * scipy.sparse.eye_array(n)])
-    return *(M.tocsr().astype(dtype) for M in (W, L, tall)), rng.standard_normal(n).astype(dtype)
+_FAMILIES = {"graph": graphs, "cloud": clouds, "signal": signals}
 
 
-def _solve(W, L, tall, b, tol):
-    M = scipy.sparse.diags_array(1 / L.diagonal())
-    return (
-        lambda: mfree.solve(L, b, rtol=tol).x,
-        lambda: compat.cg(L, b, rtol=tol)[0],
-        lambda: sla.cg(L, b, rtol=tol, M=M)[0],
-        lambda x, ours: norm(b - L @ x) < 2 * tol * norm(b),
-    )
+def _contest(family, name, n, dtype):
+    return _FAMILIES[family].CONTESTS[name](_FAMILIES[family].build(n, dtype))
 
 
-def _agrees(tol):
-    return lambda x, ours: norm(x - ours) < tol * norm(ours)
+def sweep(family, name, n, dtype, data):
+    return _contest(family, name, n, dtype).run(is_long=n >= 10**6)
 
 
-def _lstsq(W, L, tall, b, tol):
-    b = np.tile(b, 2)
-    return (
-        lambda: mfree.lstsq(tall, b, rtol=tol).x,
-        lambda: compat.lsqr(tall, b, 0, tol, tol)[0],
-        # Its test is against a Frobenius norm that grows with the iterations.
-        lambda: sla.lsqr(tall, b, 0, tol / 10, tol / 10)[0],
-        _agrees(1e3 * tol),
-    )
+def growth(family, name, n, data):
+    """The memory is the peak of what NumPy allocates, whether or not it is ever touched."""
+    figures = []
+    for size in (n, 10 * n):
+        call = _contest(family, name, size, "float64").ours
+        seconds = best_time(call, warm=size == n)[0]
+        tracemalloc.start()
+        call()
+        figures.append((seconds, tracemalloc.get_traced_memory()[1]))
+        tracemalloc.stop()
+    (small, before), (large, after) = figures
+    return Row(large, note=f"{large / small:.0f}× the time; {after / before:.0f}× the memory")
 
 
-def _svd(W, L, tall, b, tol):
-    return (
-        lambda: mfree.svd(tall, 6, rtol=tol).s[::-1],
-        lambda: compat.svds(tall, 6, tol=tol)[1],
-        lambda: np.sort(sla.svds(tall, 6, tol=tol**0.5)[1]),
-        _agrees(tol),
-    )
-
-
-def _eigh(which, W, L, tall, b, tol):
-    A, name = (W, "LA") if which == "largest" else (L, "SA")
-    return (
-        lambda: mfree.eigh(A, 4, which=which, rtol=10 * tol).w,
-        lambda: compat.eigsh(A, 4, which=name, tol=10 * tol)[0],
-        lambda: np.sort(sla.eigsh(A, 4, which=name, tol=10 * tol)[0]),
-        _agrees(10 * tol),
-    )
-
-
-def _exponential(W, L, tall, b, tol):
-    A = -L
-    return (
-        lambda: mfree.funm_multiply(A, "exp", b, rtol=tol).x,
-        None,
-        lambda: sla.expm_multiply(A, b),
-        _agrees(10 * tol),
-    )
-
-
-def _logdet(W, L, tall, b, tol):
-    def exact():
-        options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-        pivots = sla.splu(L.tocsc(), "MMD_AT_PLUS_A", **options).U.diagonal()
-        return np.log(pivots.real).sum(dtype=float)
-
-    return lambda: mfree.logdet(L).value, None, exact, _agrees(2e-3)
-
-
-_FUNCTIONS = {
-    "solve": _solve,
-    "lstsq": _lstsq,
-    "svd": _svd,
-    "eigh largest": partial(_eigh, "largest"),
-    "eigh smallest": partial(_eigh, "smallest"),
-    "funm_multiply": _exponential,
-    "logdet": _logdet,
-}
-
-
-def sweep(name, n, dtype, data):
-    tol = 1e-3 if dtype == "float32" else 1e-8
-    ours, adapted, theirs, is_right = _FUNCTIONS[name](*_problem(n, dtype), tol)
-    seconds, answer = best_time(ours, warm=n < 10**6)
-    row = Row(seconds)
-    if adapted and n < 10**6:
-        row.race("compat", adapted, lambda x: is_right(x, answer), warm=False)
-    row.race("SciPy", theirs, lambda x: is_right(x, answer), warm=False)
-    return row
-
-
-# At a million rows, SciPy takes many minutes over the last two.
-_SIZES = [(n, dtype) for n in (200, 20_000) for dtype in ("float32", "float64", "complex128")]
+_GROWN = [("graph", name, 50_000) for name in graphs.CONTESTS if name != "diagonal"]
+_GROWN += [("signal", name, 50_000) for name in signals.CONTESTS]
+_GROWN += [("cloud", name, 4000) for name in ("solve", "logdet", "eigh", "nystrom")]
 SUITES = {
-    "sweep": (
+    f"sweep-{family}": (
         [
-            Case(f"{name}, {dtype}, n = {n:,}", partial(sweep, name, n, dtype))
-            for n, dtype in [*_SIZES, (10**6, "float64")]
-            for name in _FUNCTIONS
-            if n < 10**6 or name not in ("eigh smallest", "logdet")
+            Case(f"{name}, {dtype}, n = {n:,}", partial(sweep, family, name, n, dtype))
+            for name, n, dtype in module.SETTINGS
         ],
-        {"Ratio": ["SciPy"]},
+        {"Ratio": ["best peer"]},
     )
+    for family, module in _FAMILIES.items()
 }
+SUITES["growth"] = (
+    [
+        Case(f"{family}, {name}, n = {n:,} to {10 * n:,}", partial(growth, family, name, n))
+        for family, name, n in _GROWN
+    ],
+    {},
+)
