@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mfree.preconditioners.lowrank_plan import LowRankPlan
 from mfree.spectral.problem import Problem
 
 settings.register_profile(
@@ -29,6 +30,12 @@ def searching(monkeypatch):
 def searching_at_length(monkeypatch):
     """LAPACK takes over only after hundreds of steps, as on the low end of a graded spectrum."""
     monkeypatch.setattr(Problem, "_forming_cost", 1e10)
+
+
+@pytest.fixture
+def unformed(monkeypatch):
+    """Small systems would otherwise get a dense factor, and leave the other plans untested."""
+    monkeypatch.setattr(LowRankPlan, "_price_dense", lambda plan: np.inf)
 
 
 @pytest.fixture(params=["defaults", "searching"])

@@ -1,6 +1,6 @@
 """Every public function beside LAPACK. It must be right, or raise and name the true cause.
 
-`--times 67` runs 20,000 cases.
+`--times 48` runs 20,000 cases.
 """
 
 import contextlib
@@ -211,6 +211,12 @@ def test_right_or_says_why_not(check, times):
         check(Case(**choices))
 
     run()
+
+
+@pytest.mark.parametrize("check", [solves, inverse, svd, eigh], ids=lambda check: check.__name__)
+@pytest.mark.usefixtures("unformed", "searching_at_length")
+def test_right_by_the_methods_of_large_problems(check, times):
+    test_right_or_says_why_not(check, times)
 
 
 @pytest.mark.parametrize("memory", [None, 1e6])

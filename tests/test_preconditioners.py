@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 from helpers import draw, hidden, hidden_with_matmat, kernel_matrix, relative_error, residuals
@@ -12,6 +13,8 @@ from mfree.backends.cpu import neighbours
 from mfree.lowrank.woodbury import Woodbury
 from mfree.operators.terms import Terms
 from mfree.preconditioners.banded import Band, BandedCholesky
+from mfree.preconditioners.circulant import CirculantInverse
+from mfree.preconditioners.dense_factor import DenseCholesky
 from mfree.preconditioners.inverse_factor import InverseFactor
 from mfree.preconditioners.jacobi import Jacobi
 
@@ -50,11 +53,15 @@ OWN = {
     "Vecchia": lambda: inverse_factor(cloud(), 10),
     "Nyström and Vecchia": lambda: inverse_factor(cloud(), 10, low_rank_factor()),
     "banded": lambda: banded(mesh(complex)),
+    "circulant": lambda: CirculantInverse(np.geomspace(1, 50, 72), np.dtype(complex), 0.5),
+    "dense": lambda: DenseCholesky(mesh(complex), np.dtype(complex), np.dtype(complex)),
+    "dense in float32": lambda: DenseCholesky(cloud(), np.dtype("f"), np.dtype(float)),
 }
 
 
 @pytest.mark.parametrize("name", OWN)
-def test_product_determinant_and_samples_describe_one_matrix(name, rng):
+def test_product_determinant_and_samples_describe_one_matrix(name, rng, monkeypatch):
+    monkeypatch.setattr("mfree.preconditioners.dense_factor._panel_width", lambda n: 20)
     P = OWN[name]()
     inverse = P.toarray()
     assert relative_error(inverse, inverse.conj().T) < 1e-11
@@ -210,3 +217,42 @@ def test_float32_products_cost_no_accuracy(offset, rng):
     assert "float32 products" in solution.method
     assert solution.iterations < 80
     assert residuals(kernel_matrix(X, **options) + 1e-3 * np.eye(4000), solution.x, b).max() < 2e-11
+
+
+LAGS = np.arange(1201)
+TOEPLITZ = {
+    "decaying": (1 + (LAGS / 5) ** 2) ** -0.8,
+    "complex": np.exp(-LAGS / 300 + 0.4j * LAGS),
+    "second differences": 2.0 * (LAGS == 0) - (LAGS == 1),
+}
+
+
+@pytest.mark.parametrize("name", TOEPLITZ)
+def test_a_toeplitz_matrix_gets_a_circulant(name, rng):
+    A, b = 2 * mfree.Toeplitz(TOEPLITZ[name]), draw(rng, 1201)
+    matrix, shifts = 2 * scipy.linalg.toeplitz(TOEPLITZ[name]), [0, 0.5]
+    solution = solve(A, b, shift=shifts)
+    assert "circulant" in solution.method
+    assert solution.iterations < pcg(A, b).iterations / 5
+    for x, shift in zip(solution.x, shifts, strict=True):
+        assert residuals(matrix + shift * np.eye(1201), x, b) < 1.5e-8
+    estimate = mfree.logdet(A, preconditioner=solve(A, b).preconditioner, atol=0.5)
+    assert abs(estimate.value - np.linalg.slogdet(matrix)[1]) < 2 * estimate.error
+
+
+@pytest.mark.parametrize(
+    ("n", "shift", "stored"), [(300, 1e-8, "float64"), (1600, 1e-4, "float32")]
+)
+def test_a_small_or_stubborn_kernel_gets_a_dense_factor_if_memory_allows(n, shift, stored, rng):
+    X, b = gallery.points(n, 12, kind="normal"), draw(rng, (n, 2))
+    K, matrix = mfree.Kernel(X, lengthscale=3), kernel_matrix(X, lengthscale=3) + shift * np.eye(n)
+    solution = solve(K, b, shift=shift)
+    assert f"dense Cholesky factor in {stored}" in solution.method
+    assert residuals(matrix, solution.x, b).max() < 1.5e-8
+    assert "dense" not in solve(K, b, shift=shift, memory=2 * n * n, rtol=0.1).method
+
+
+def test_a_singular_matrix_gets_no_dense_factor(rng):
+    matrix = gallery.with_eigenvalues(np.linspace(1, 2, 60) * (np.arange(60) > 0))
+    b = matrix @ draw(rng, 60)
+    assert relative_error(solve(matrix, b).x, np.linalg.pinv(matrix, 1e-10) @ b) < 1e-7

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ from helpers import assert_close, draw
 
 import mfree
 from mfree import gallery
+from mfree.backends.cpu import jit
 from mfree.backends.cpu.threads import workers_for
 
 
@@ -97,6 +99,25 @@ def test_threads_workers_ctrl_c_and_a_forked_child_under_each_layer(layer):
     if printed == ["absent"]:
         pytest.skip(f"Numba has no {layer} layer here")
     assert printed == ["True", "True", "True", "0"]
+
+
+def test_the_caller_does_the_parts_of_helpers_that_never_come(monkeypatch, rng):
+    K, x = mfree.Kernel(gallery.points(2000)), draw(rng, 2000)
+    expected = K @ x
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: None)
+    monkeypatch.setattr(jit, "pool", type(jit.pool)())
+    assert np.array_equal(K @ x, expected)
+
+
+def test_an_exception_in_any_worker_is_raised():
+    @jit.parallel_uncached
+    def loop(worker, workers, size):
+        return np.zeros(size if worker == workers - 1 else 1).size
+
+    workers = workers_for(1e12)
+    with pytest.raises(RuntimeError, match="memory"):
+        loop(workers, 1 << 58)
+    assert loop(workers, 5) == workers + 4
 
 
 def test_an_install_where_no_folder_can_be_written(tmp_path):

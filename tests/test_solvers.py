@@ -123,10 +123,10 @@ def test_singular_matrix(solver, wrap, nullity):
 @pytest.mark.parametrize("solver", [*SOLVERS, lstsq])
 @pytest.mark.parametrize("maxiter", [0, 1])
 def test_iteration_limit(solver, maxiter):
-    solution = solver(MATRIX, B, maxiter=maxiter, check=False)
+    solution = solver(hidden(MATRIX), B, maxiter=maxiter, check=False)
     assert (solution.converged, solution.iterations) == (False, maxiter)
     with pytest.raises(ConvergenceError, match="Raise maxiter"):
-        solver(MATRIX, B, maxiter=maxiter)
+        solver(hidden(MATRIX), B, maxiter=maxiter)
     assert solver(MATRIX, B, x0=np.linalg.solve(MATRIX, B), maxiter=maxiter).converged
 
 
@@ -143,7 +143,7 @@ def test_right_hand_sides_as_users_hold_them():
 
 
 def test_absolute_tolerance_and_warm_start():
-    rough = solve(MATRIX, B, rtol=0, atol=1e-3)
+    rough = solve(hidden(MATRIX), B, rtol=0, atol=1e-3)
     assert 1e-5 < np.linalg.norm(MATRIX @ rough.x - B) <= 1e-3
     cold, warm = pcg(hidden(MATRIX, cost=1), B), pcg(hidden(MATRIX, cost=1), B, x0=rough.x)
     assert warm.iterations < cold.iterations

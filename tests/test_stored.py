@@ -35,6 +35,25 @@ def test_uneven_rows_at_every_panel_width(dtype, rng):
         assert_close(A.H @ y, matrix.conj().T @ y)
 
 
+@pytest.mark.parametrize("rows", [1027, 2999, 33_001])
+@pytest.mark.parametrize(("stored", "dtype"), ["dd", "df", "ff"])
+def test_slicing_changes_no_bits_and_spreads_no_nan(rows, stored, dtype, rng):
+    lengths = np.where(
+        rng.random(rows) < 0.02, 150 + np.arange(rows) % 90, rng.integers(40, size=rows)
+    )
+    entries = draw(rng, lengths.sum(), np.dtype(stored)), rng.integers(rows, size=lengths.sum())
+    matrix = scipy.sparse.csr_array((*entries, np.append(0, lengths.cumsum())), (rows, rows))
+    A, x = asoperator(matrix), draw(rng, (rows, 1), np.dtype(dtype))
+    first, out = A.times(x), np.empty_like(x)
+    assert_close(first, (matrix.astype(float) @ x).astype(dtype))
+    forms = {A.apply_and_dot(x, out)[0] for _ in range(10)}
+    assert A._rows._slices.starts.size
+    assert len(forms) == 1
+    assert np.array_equal(out, first)
+    x[0] = np.nan
+    assert np.array_equal(np.isnan(A.times(x)), np.isnan(matrix @ x))
+
+
 def test_values_are_narrowed_only_where_that_is_exact(rng):
     matrix, x = gallery.laplacian((500, 500)), draw(rng, 250_000)
     assert_close(asoperator(matrix) @ x, matrix @ x, 4)

@@ -121,6 +121,11 @@ class Space(ABC):
         self.put_rows(block, np.arange(self.size), values)
         return block
 
+    def basis_from_host(self, values: np.ndarray, dtype: np.dtype) -> Block:
+        basis = self.basis(values.shape[1], dtype)
+        self.put_rows(basis, np.arange(self.size), values)
+        return basis
+
     # Copying and selecting
 
     @abstractmethod
@@ -247,6 +252,10 @@ class Space(ABC):
     @abstractmethod
     def advance(self, x: Block, r: Block, alpha: np.ndarray, p: Block, q: Block) -> np.ndarray:
         """x += alpha · p and r −= alpha · q in one pass. Returns the squared norms of r."""
+
+    def deplete(self, r: Block, alpha: np.ndarray, q: Block) -> np.ndarray:
+        """r −= alpha · q. Returns the squared norms of r."""
+        return self.recur(r, np.ones(1), q, -alpha, q, np.zeros(1))
 
     def recur(
         self, y: Block, beta: np.ndarray, x: Block, alpha: np.ndarray, z: Block, gamma: np.ndarray

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import scipy.linalg
 
-from mfree.backends.cpu.threads import release_blas, serial_blas
+from mfree.backends.cpu.threads import release_blas_for, serial_blas
 from mfree.core.monitor import Monitor
 from mfree.estimators.interval import Interval, products_left
 from mfree.estimators.quadrature import indefinite, singular
@@ -13,7 +13,6 @@ from mfree.operators.base import Operator
 from mfree.operators.spectrum import Spectrum
 
 _COPIES = 3  # the columns, their copy on the host, and a factor or the eigenvectors
-_THREADED_FROM = 512
 
 
 class FormingIsCheaper(Exception):
@@ -32,12 +31,10 @@ def columns_rival(A: Operator, monitor: Monitor) -> float:
 
 def forming_cost(A: Operator, cubes: float, monitor: Monitor, memory: float) -> float:
     """Of reading A and then spending `cubes · n³` flops; infinite if a limit forbids it."""
-    n, has_entries = A.shape[0], A.column_cost() < math.inf
-    parts = 2 if A.dtype.kind == "c" else 1
+    n, parts = A.shape[0], 2 if A.dtype.kind == "c" else 1
     if _COPIES * 8 * parts * n * n > memory or not may_form(A, monitor):
         return math.inf
-    reading = n * A.column_cost() if has_entries else A.cost(n)
-    return reading + 400.0 * n * n + cubes * parts**2 * n**3
+    return A.forming_cost() + 400.0 * n * n + cubes * parts**2 * n**3
 
 
 def logdet_of_spectrum(spectrum: Spectrum, dtype: np.dtype) -> Interval:
@@ -66,8 +63,7 @@ class Cholesky:
         matrix *= self._scales[:, None]
         potrf, trtri = scipy.linalg.get_lapack_funcs(["potrf", "trtri"], [matrix])
         with serial_blas:
-            if len(matrix) >= _THREADED_FROM:
-                release_blas()
+            release_blas_for(len(matrix))
             # The transpose is in Fortran's order, so its upper triangle is the matrix's lower one.
             root, failed = potrf(matrix.T)
             if failed:

@@ -208,13 +208,13 @@ class LeastSquaresGradients(ConjugateGradients):
             curvatures += shifts * space.dots(self.p, self.p)
         self._set_length(curvatures)
         space.update(self.x, 1, self.p, self.alpha)
-        images.update(self.misfit, 1, self.image, -self.alpha)
+        self.misfit_squares = images.deplete(self.misfit, self.alpha, self.image)
         self.A.apply_adjoint(self.misfit, self.r)
         if shifts is not None:
             space.update(self.penalty, 1, self.p, self.alpha * shifts)
-            space.update(self.r, 1, self.penalty, -1)
-        self.squares = space.dots(self.r, self.r)
-        self.misfit_squares = images.dots(self.misfit, self.misfit)
+            self.squares = space.deplete(self.r, np.ones(1), self.penalty)
+        else:
+            self.squares = space.dots(self.r, self.r)
 
 
 class OrthogonalityGuard:

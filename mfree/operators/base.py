@@ -20,7 +20,11 @@ _PANEL_ENTRIES = 1 << 22
 @cache
 def _working_dtype(own: np.dtype, other: np.dtype, single: bool) -> np.dtype:
     dtype = np.promote_types(own, other)
-    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32) if single else dtype
+    return single_dtype(dtype) if single else dtype
+
+
+def single_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
@@ -113,6 +117,10 @@ class Operator(LinearOperator):
         """The `operators.spectrum.Spectrum` of a Hermitian operator, if it takes no products."""
         return None
 
+    def toeplitz_column(self) -> np.ndarray | None:
+        """The first column of a matrix that is constant along each diagonal."""
+        return None
+
     def lengthscale_derivatives(self) -> Any:
         """A symmetric kernel's derivatives, like `backends.cpu.slopes.LengthscaleDerivatives`."""
         return None
@@ -173,6 +181,11 @@ class Operator(LinearOperator):
             self.codomain.rows(panel, indices[indices < self.shape[0]]).diagonal()
             for indices, panel in self._column_panels()
         ])  # fmt: skip
+
+    def forming_cost(self) -> float:
+        """Of reading every column."""
+        has_entries = (each := self.column_cost()) < math.inf
+        return self.shape[1] * each if has_entries else self.cost(self.shape[1])
 
     def on_host(self) -> tuple[np.ndarray, float]:
         """The matrix as a new array in double precision, and its entries' relative rounding."""

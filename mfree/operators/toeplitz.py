@@ -57,6 +57,9 @@ class Toeplitz(Operator):
     def known_diagonal(self) -> np.ndarray:
         return self.domain.constant(self._band[self.shape[1] - 1], self.dtype)
 
+    def toeplitz_column(self) -> np.ndarray:
+        return self._band[self.shape[1] - 1 :]
+
     def read_columns(self, indices: np.ndarray, out: np.ndarray) -> None:
         out.T[...] = sliding_window_view(self._band, len(out))[self.shape[1] - 1 - indices]
 
@@ -69,7 +72,7 @@ class Circulant(Toeplitz):
         super().__init__(column, np.roll(column[::-1], 1))
 
     def known_eigenvalues(self) -> Spectrum:
-        column = self._band[self.shape[0] - 1 :].astype(np.complex128)
+        column = self.toeplitz_column().astype(np.complex128)
         return Spectrum.normwise(scipy.fft.fft(column).real, np.finfo(float).eps)
 
     def _circulant_column(self) -> np.ndarray:

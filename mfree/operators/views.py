@@ -47,6 +47,9 @@ class View(Operator):
     def known_eigenvalues(self) -> Any:
         return self.operator.known_eigenvalues()
 
+    def toeplitz_column(self) -> np.ndarray | None:
+        return self.operator.toeplitz_column()
+
     def local(self) -> Any:
         return self.operator.local()
 

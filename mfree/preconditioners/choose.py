@@ -63,4 +63,4 @@ def _automatic(job: Job, shifts: int) -> Plan:
             return KernelPlan(job, terms, shifts)
     if all(part.is_sparse for _, part in terms.others):
         return AutomaticPlan(job, terms)  # on a device or a cluster; low rank would not help
-    return LowRankPlan(job, terms)
+    return LowRankPlan(job, terms, shifts)

@@ -31,10 +31,11 @@ def _inverse_factor(terms: Terms, *arguments: Any) -> Operator:
 
 class KernelPlan(LowRankPlan):
     _PILOT = 128
+    _FEW_ITERATIONS = 35  # since any other choice has a set-up too
 
     def __init__(self, job: Job, terms: Terms, shifts: int = 1) -> None:
-        super().__init__(job, terms)
-        self._local, self._copies = terms.others[0][1].local(), shifts
+        super().__init__(job, terms, shifts)
+        self._local = terms.others[0][1].local()
         self._rung = -1  # the strongest so far
         self._has_vecchia, self._adopted_rank = False, 0
         # Rounding a product perturbs K by about eps √n times its largest entry, which the shift
@@ -44,7 +45,7 @@ class KernelPlan(LowRankPlan):
         is_safe = 1e-20 < largest < 1e20 and terms.least_shift() > noise
         self._may_mix = is_safe and job.dtype == np.float64 and self._local.dimension > 3
         # A product costs so much that it is not worth spending any to see whether CG is slow.
-        if not self._is_hopeless:
+        if not self._is_hopeless and not self._is_final:
             try:
                 self._start()
             except NotDefiniteError:  # a user's function need not be a positive definite one
@@ -52,7 +53,7 @@ class KernelPlan(LowRankPlan):
 
     @property
     def tolerates_float32(self) -> bool:  # type: ignore[override]
-        return self._may_mix and self._has_vecchia
+        return self._may_mix and self._has_vecchia and not self._is_final
 
     def _rank_beside(self, rung: int) -> int:
         """Beyond this, more neighbours do more good than more of the Nyström factor."""
@@ -100,6 +101,7 @@ class KernelPlan(LowRankPlan):
     def _adopt_vecchia(self, rung: int) -> bool:
         assert self._sketch is not None
         self._rung, self._has_vecchia, job, factor = rung, True, self.job, self._sketch.factor
+        self._built += self._vecchia_cost(rung)
         groups = self._local.groups(*_LADDER[rung], job.rng)
         columns = factor.columns[:, : self._rank_beside(rung)]
         # The remainder is known only to the rounding error of what was taken from it.

@@ -32,6 +32,8 @@ class Job:
     flat: float = 2.0
     # True where the preconditioner must keep to the range of A, for a minimum-norm solution.
     keeps_range: bool = False
+    # False where the caller has a dense factorisation of its own to turn to.
+    may_form: bool = False
     repeats: float = 1  # how many such jobs the preconditioner is expected to serve
 
     @property

@@ -33,6 +33,25 @@ def _fixed_plan(factor: Operator, job: Job) -> Plan:
     return Plan(factor)
 
 
+class _RefinedSolves(RepeatedSolves):
+    """One solve with the factors is nearly always enough, and then costs one product to check."""
+
+    def __init__(
+        self, A: Operator, factor: Operator, memory: float, rng: Any, rtol: float | None
+    ) -> None:
+        super().__init__(A, [_Refinement], memory, rng, partial(_fixed_plan, factor), rtol=rtol)
+        self._factor, self._tolerance = factor, Monitor("Inverse", rtol=rtol).relative_tolerance
+
+    def _apply(self, x: Block, out: Block) -> None:
+        space = self.domain
+        with np.errstate(over="ignore"):
+            self._factor.apply(x, out)
+        misfit = self._A.times(out)
+        space.update(misfit, -1, x, 1)
+        if not (space.norms(misfit) <= self._tolerance(x.dtype) * space.norms(x)).all():
+            super()._apply(x, out)
+
+
 def _factorised(A: Operator, kind: str, memory: float) -> SparseLU | None:
     """The LU factors of a sparse A, if they fit, and cost less than iterating where that can."""
     if (matrix := as_sparse(A)) is None:
@@ -81,14 +100,15 @@ class Inverse(Composite):
         super().__init__(whole.domain, whole.codomain, whole)
         self.hermitian, self.semidefinite = is_hermitian(whole, monitor), whole.semidefinite
         self._factor = _factorised(whole, "hermitian" if self.hermitian else "general", memory)
-        solves = partial(RepeatedSolves, memory=memory, rng=as_generator(rng), rtol=rtol)
+        self._forward: Operator
         if self._factor is not None:
             self._forward, self._backward = (
-                solves(A, [_Refinement], plan=partial(_fixed_plan, factor))
+                _RefinedSolves(A, factor, memory, as_generator(rng), rtol)
                 for A, factor in ((whole, self._factor), (whole.H, self._factor.H))
             )
         elif self.hermitian:
-            self._forward = solves(whole, [ConjugateGradients, MinimalResiduals])
+            methods = [ConjugateGradients, MinimalResiduals]
+            self._forward = RepeatedSolves(whole, methods, memory, as_generator(rng), rtol=rtol)
         else:
             raise ValueError(
                 "Inverse needs a Hermitian A, or a sparse one whose factors fit in memory"

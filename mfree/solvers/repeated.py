@@ -53,7 +53,7 @@ class RepeatedSolves(Composite):
         if x.dtype not in self.plans:
             reduction = max(monitor.relative_tolerance(x.dtype), 1e-16)
             arguments = x.dtype, x.shape[1], reduction, self._memory, self._rng, monitor
-            job = Job(self._given, *arguments, repeats=EXPECTED_SOLVES)
+            job = Job(self._given, *arguments, may_form=True, repeats=EXPECTED_SOLVES)
             self.plans[x.dtype] = (
                 self._make_plan(job) if self._make_plan else make_plan("auto", job)
             )

@@ -43,27 +43,25 @@ class Round:
         self._margin, self._blow_up = 0.95 if depth == eps else 0.5, 1 / eps
         self._lowest = depth * np.sqrt(recurrence.squares)
         self._done: Block = None
-        self._goals: list[tuple[float, float]] = []
+        self._aim()
 
     def _aim(self) -> None:
-        """Each live column's goal, and the factor that makes its residual a relative one."""
         system, live = self._system, self._live
         columns, units = self.columns[live], self.units[live]
-        wanted = self._margin * system.goals(self._recurrence, columns, units)
-        goals, factors = np.maximum(wanted, self._lowest[live]), units / system.first_norms[columns]
-        self._goals = list(zip(goals.tolist(), factors.tolist(), strict=True))
+        self._goals = system.goals(columns, units)
+        # Each live column's lowest goal, and the factor that makes its residual a relative one.
+        self._limits = self._lowest[live].tolist(), (units / system.first_norms[columns]).tolist()
 
     def measure(self) -> tuple[float, float]:
         """The worst relative residual, and the most times its goal that a residual is."""
-        if not self._goals or self._system.has_moving_goals:
-            self._aim()
         # Python's floats are several times faster than NumPy's arrays at these sizes.
         worst, distances, squares = 0.0, [], self._recurrence.squares.tolist()
-        for square, (goal, factor) in zip(squares, self._goals, strict=True):
+        goals = self._goals(self._recurrence)
+        for square, goal, lowest, factor in zip(squares, goals, *self._limits, strict=True):
             if not (norm := math.sqrt(square)) < self._blow_up:
                 raise Diverged
             worst = max(worst, norm * factor)
-            distances.append(norm / goal)
+            distances.append(norm / max(self._margin * goal, lowest))
         if min(distances) <= 1:
             self._retire(np.array(distances) <= 1)
         return worst, max(distances)
@@ -72,7 +70,8 @@ class Round:
         self.is_finished[self._live[is_done]] = True
         if not is_done.all():
             self._done = self.corrections()  # `keep` leaves the old block to us
-            self._live, self._goals = self._live[~is_done], []
+            self._live = self._live[~is_done]
+            self._aim()
             self._recurrence.keep(np.flatnonzero(~is_done))
 
     def corrections(self) -> Block:

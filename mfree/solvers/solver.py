@@ -101,7 +101,8 @@ class Solver:
             # Preconditioners are built without the filling, so this keeps theirs invertible.
             model = shifted(model, 1e3 * self._eps * self._nullspace.stand_in, A.domain)
         shifts = self._further_shifts(least)
-        return System(A.replaced(whole), self._b, shifts, self._rtol, self._atol), self._job(model)
+        system = System(A.replaced(whole), self._b, shifts, self._rtol, self._atol)
+        return system, self._job(model, may_form=nullspace is None)
 
     def _job(self, model: Operator, **traits: Any) -> Job:
         reduction = min(max(self._rtol, self._eps), 0.5)

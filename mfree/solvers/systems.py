@@ -4,16 +4,20 @@ Right-hand sides are scaled by powers of two to about unit norm, so that nothing
 sequence of shifts, each shift has a copy of every right-hand side as columns of its own.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mfree.backends.space import Block, Space
-from mfree.krylov.cg import LeastSquaresGradients, Recurrence
+from mfree.krylov.cg import LeastSquaresGradients
 from mfree.operators.base import Operator
 from mfree.operators.derived import Gram
 
 _WILD = 1e4
+# Gives the goals for the norms of a recurrence's residuals, as they stand after a step.
+Goals = Callable[[Any], list[float]]
 
 
 def unit_scales(norms: np.ndarray) -> np.ndarray:
@@ -23,8 +27,6 @@ def unit_scales(norms: np.ndarray) -> np.ndarray:
 
 class System:
     """`(A + shifts[j]) x = b` for each column j. `norms` are those of the true residuals `r`."""
-
-    has_moving_goals = False
 
     def __init__(
         self, A: Operator, b: Block, shifts: np.ndarray | None, rtol: float, atol: float
@@ -83,9 +85,9 @@ class System:
         r = _in_units(self.space, self.r, columns, units)
         return kind(self.A, r, preconditioner, self.shifts_of(columns))
 
-    def goals(self, recurrence: Recurrence, columns: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """For the norms of a recurrence's residuals."""
-        return self.targets[columns] / units
+    def goals(self, columns: np.ndarray, units: np.ndarray) -> Goals:
+        fixed = (self.targets[columns] / units).tolist()
+        return lambda recurrence: fixed
 
     def shared_goal(self) -> float:
         """For the one residual that all shifts of one right-hand side start from."""
@@ -98,25 +100,20 @@ class LeastSquares(System):
     As in LSQR, a column is done when its misfit is small, or ‖r‖ is small beside ‖A‖ ‖misfit‖.
     """
 
-    has_moving_goals = True
-
     def __init__(self, norm: float, normal_rtol: float, *arguments: Any) -> None:
         self.norm, self._normal_rtol = norm, normal_rtol
         super().__init__(*arguments)
+        # The misfits that end a column. A penalty makes a small one no sign of the minimiser.
+        self._enough = np.where(0 if self.shifts is None else self.shifts, -1, self.targets)
 
     def _start(self) -> None:
         self.misfits, self.misfit_norms = self.A.codomain.copy(self.b), self.sizes.copy()
         self.r = self.A.adjoint_times(self.b)
         self.norms, self.square = self.space.norms(self.r), Gram(self.A)
 
-    def _is_consistent(self, columns: Any, misfit_norms: np.ndarray) -> np.ndarray:
-        # A penalty makes a small misfit no sign of the minimiser.
-        is_plain = True if self.shifts is None else self.shifts[columns] == 0
-        return is_plain & (misfit_norms <= self.targets[columns])
-
     def is_met(self) -> np.ndarray:
         is_stationary = self.norms <= self._normal_rtol * self.norm * self.misfit_norms
-        return is_stationary | self._is_consistent(slice(None), self.misfit_norms)
+        return is_stationary | (self.misfit_norms <= self._enough)
 
     def relative_residuals(self) -> np.ndarray:
         return self.misfit_norms / np.where(self.sizes > 0, self.sizes, 1)
@@ -150,10 +147,15 @@ class LeastSquares(System):
         r = _in_units(self.space, self.r, columns, units)
         return LeastSquaresGradients(misfits, penalty, self.A, r, preconditioner, shifts)
 
-    def goals(self, recurrence: Any, columns: np.ndarray, units: np.ndarray) -> np.ndarray:
-        misfits = np.sqrt(recurrence.misfit_squares)
-        is_consistent = self._is_consistent(columns, 2 * misfits * units)
-        return np.where(is_consistent, np.inf, self._normal_rtol * self.norm * misfits)
+    def goals(self, columns: np.ndarray, units: np.ndarray) -> Goals:
+        enough = (self._enough[columns] / (2 * units)).tolist()
+        factor = self._normal_rtol * self.norm
+
+        def goals(recurrence: Any) -> list[float]:
+            misfits = zip(map(math.sqrt, recurrence.misfit_squares.tolist()), enough, strict=True)
+            return [math.inf if misfit <= least else factor * misfit for misfit, least in misfits]
+
+        return goals
 
 
 def _in_units(space: Space, block: Block, columns: np.ndarray, units: np.ndarray) -> Block:

@@ -15,7 +15,7 @@ from mfree.krylov.chebyshev import filtered_correction
 from mfree.krylov.davidson import Request
 from mfree.krylov.minres import MinimalResiduals
 from mfree.krylov.tridiagonal import Tridiagonal
-from mfree.operators.base import Operator
+from mfree.operators.base import Operator, single_dtype
 from mfree.preconditioners.choose import make_plan
 from mfree.preconditioners.plan import Job, Pace, Plan
 from mfree.solvers.factorised import Price
@@ -157,7 +157,7 @@ class LowEnd(_Corrector):
         self._used["a Chebyshev filter"] = None
         space, dtype = problem.space, problem.dtype
         is_single = self._pencil.sparse_entries > 50_000 and 1e-6 < self.highest - cut < 1e6
-        residuals = space.as_block(request.residuals, _single(dtype) if is_single else dtype)
+        residuals = space.as_block(request.residuals, single_dtype(dtype) if is_single else dtype)
         damped = cut, self.highest
         # A filter that favours the lowest value too much drowns the others in its rounding error.
         growth = math.acosh(1 + 2 * (cut - min(values[0], self.lowest)) / (self.highest - cut))
@@ -217,7 +217,3 @@ class Interior(_Corrector):
         if inverse is None and self._solves is not None:
             inverse = self._plan_used.preconditioner
         return None if inverse is None else self._pencil.weighted(inverse)
-
-
-def _single(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mfree.backends.cpu.threads import release_blas
 from mfree.backends.space import Block
 from mfree.backends.weighted import WeightedSpace
 from mfree.core.errors import NotDefiniteError
@@ -24,10 +23,10 @@ from mfree.solvers.factorised import Price, SparseLU, as_sparse, sparse_entries
 from mfree.solvers.inverse import definite_inverse
 from mfree.solvers.nullspace import Nullspace
 from mfree.spectral import methods
-from mfree.spectral.effort import decomposition_cost
+from mfree.spectral.lapack import eigenpairs_cost, wanted_eigenpairs
 from mfree.spectral.leading import LeadingSketch
 from mfree.spectral.pairs import Pairs
-from mfree.spectral.problem import Method, Problem, forming_cost
+from mfree.spectral.problem import Method, Problem
 from mfree.spectral.target import Target
 
 
@@ -94,7 +93,7 @@ class Eigenproblem(Problem):
         if nullspace is not None:
             self.excluded = Nullspace(M, nullspace, self.dtype).basis
             self.dimension -= self.excluded.shape[1]
-        self.sparse_entries = sparse_entries(self.shifted(1.0))
+        self.sparse_entries = 0 if target.is_outer else sparse_entries(self.shifted(1.0))
 
     def _methods(self, has_start: bool) -> list[Method]:
         if not self.target.is_outer:
@@ -124,27 +123,25 @@ class Eigenproblem(Problem):
 
     def _forming_price(self) -> tuple[float, float]:
         n, has_mass = self.space.size, self._B is not None
-        cost = forming_cost(self._A) + decomposition_cost(n) * (1 + has_mass)
-        return cost * (1 + 2 * (self.dtype.kind == "c")), (
-            6 + 2 * has_mass
-        ) * n * n * self.double_size
+        cost = self._A.forming_cost() + eigenpairs_cost(self.target, n) * (1 + has_mass)
+        numbers = (6 + 2 * has_mass) * n * n
+        return cost * (1 + 1.3 * (self.dtype.kind == "c")), numbers * self.double_size
 
     def _by_lapack(self) -> tuple[Pairs, np.ndarray]:
         space, rows = self.space, np.arange(self.space.size)
         matrix, mass = self._A.on_host()[0], None if self._B is None else self._B.on_host()[0]
-        release_blas()
         if self.excluded is not None:
             known = space.rows(self.excluded, rows)
             rest = scipy.linalg.qr(known if mass is None else mass @ known)[0][:, known.shape[1] :]
             matrix = rest.conj().T @ matrix @ rest
             mass = None if mass is None else rest.conj().T @ mass @ rest
         with _blaming_mass():
-            driver = "evd" if mass is None else "gvd"
-            values, vectors = scipy.linalg.eigh(matrix, mass, driver=driver, check_finite=False)
+            values, vectors = wanted_eigenpairs(self.target, matrix, mass)
+        if len(values) < len(matrix):  # the other end may be the larger
+            self.note_extreme(norm_estimate(self.M))
         order = self.target.order(values)
         chosen = vectors[:, order[: self.target.k]]
-        out = space.basis(self.target.k, self.dtype)
-        space.put_rows(out, rows, chosen if self.excluded is None else rest @ chosen)
+        out = space.basis_from_host(chosen if self.excluded is None else rest @ chosen, self.dtype)
         return self._verified(values[order[: self.target.k]], out), values[order]
 
     def unpreconditioned(self) -> Operator | None:

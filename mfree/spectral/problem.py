@@ -12,6 +12,7 @@ import numpy as np
 
 from mfree.backends.space import Block
 from mfree.core import memory as memory_limits
+from mfree.core.costs import PER_CALL
 from mfree.core.monitor import Monitor
 from mfree.krylov.subspace import Ritz, Subspace
 from mfree.operators.base import Operator
@@ -25,6 +26,7 @@ from mfree.spectral.target import Target
 
 # How often a level below the ceiling may fail although nothing had been missed.
 _BOLD_TRIES = 3
+_SEARCH_OVERHEAD = 800 * PER_CALL  # of starting, and of preparing the check
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,6 @@ class Method:
 
 class _Overspent(Exception):
     """The search has cost as much as forming the matrix would."""
-
-
-def forming_cost(A: Operator) -> float:
-    return min(A.shape[1] * A.column_cost(), A.cost(A.shape[1]))
 
 
 class Problem(ABC):
@@ -79,7 +77,7 @@ class Problem(ABC):
 
     @abstractmethod
     def _by_lapack(self) -> tuple[Pairs, np.ndarray]:
-        """The wanted pairs, and all values, ranked."""
+        """The wanted pairs, and the ranked values: all, or else those and the next."""
 
     def _first_block(self, width: int) -> tuple[Block, str]:
         width = width if self.target.is_outer or width == 1 else self.tracked
@@ -142,6 +140,7 @@ class Problem(ABC):
         k, effort = self.k, self.effort
         is_complete = k == self.dimension and not must_search
         searching = effort.lanczos(k, effort.width(k)) * (1.5 if self.target.is_outer else 5)
+        searching += _SEARCH_OVERHEAD
         if is_complete:
             memory_limits.require(self._forming_price()[1], what, self._given_memory)
         if not is_complete and (must_search or searching < self._forming_cost):
@@ -160,7 +159,8 @@ class Problem(ABC):
         rounding = self.rounding(pairs, pairs.errors)
         neighbours = np.append(pairs.values, values[k : 2 * k + 8])
         errors = np.append(pairs.errors, np.zeros(len(neighbours) - k))
-        level = self.target.merits(values[len(neighbours) :]).max(initial=-math.inf)
+        rest = values[len(neighbours) :] if len(values) >= self.dimension else values[-1:]
+        level = self.target.merits(rest).max(initial=-math.inf)
         evidence = Evidence(neighbours, errors, k, float(level), rounding)
         reached = max(before, self.monitor.products - k * self._PRODUCTS_EACH)
         return Found(pairs, evidence, "LAPACK on every column", reached)

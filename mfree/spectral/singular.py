@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mfree.backends.cpu.threads import release_blas
+from mfree.backends.cpu import blas
+from mfree.backends.cpu.threads import release_blas_for
 from mfree.backends.space import Block
 from mfree.core.monitor import Monitor
 from mfree.krylov.davidson import GolubKahanDavidson
@@ -22,9 +23,10 @@ from mfree.solvers.linear import lstsq
 from mfree.spectral import methods
 from mfree.spectral.effort import decomposition_cost
 from mfree.spectral.gram_inverse import GramInverse
+from mfree.spectral.lapack import eigenpairs_cost, is_partial, wanted_eigenpairs
 from mfree.spectral.leading import LeadingSketch
 from mfree.spectral.pairs import Pairs
-from mfree.spectral.problem import Method, Problem, forming_cost
+from mfree.spectral.problem import Method, Problem
 from mfree.spectral.target import Target
 
 
@@ -101,6 +103,7 @@ class SingularProblem(Problem):
         self._A, self._gram_name, self._route = A, gram_name, route
         self._preconditioner, self.may_form = preconditioner, route in ("auto", "dilation")
         self.sparse_entries = 0 if target.is_outer else 2 * sparse_entries(A.operator)
+        self._may_square = route == "auto" and target.is_outer and is_partial(target, A.shape[1])
         self.is_full = False  # whether LAPACK is to complete the left vectors to a square matrix
         self.all_left: Block = None
         self._factor: GramInverse | None = None
@@ -197,26 +200,38 @@ class SingularProblem(Problem):
 
     def _forming_price(self) -> tuple[float, float]:
         m, n = self._A.shape
-        cost = forming_cost(self._A) + 2.5 * decomposition_cost(n) + 10 * m * n * n
+        by_gram = eigenpairs_cost(self.target, n) + 2 * m * n * n
+        whole = 2.5 * decomposition_cost(n) + 10 * m * n * n
+        cost = self._A.forming_cost() + (by_gram if self._may_square else whole)
         numbers = 6 * m * n + 5 * n * n + 2 * m * m * self.is_full
-        return cost * (1 + 2 * (self.dtype.kind == "c")), numbers * self.double_size
+        return cost * (1 + 1.3 * (self.dtype.kind == "c")), numbers * self.double_size
+
+    def _by_formed_gram(self, matrix: np.ndarray) -> tuple[Pairs, np.ndarray] | None:
+        """None if the wanted values reach so low that squaring spoils them."""
+        k, gram = self.target.k, blas.product(matrix, matrix, adjoint=True)
+        squares, vectors = wanted_eigenpairs(self.target, gram)
+        squares, vectors = squares[::-1], vectors[:, ::-1]
+        noise = 8 * np.finfo(float).eps * len(matrix) ** 0.5 * squares[0]
+        if noise >= max(self.target.rtol, 1e-11) * squares[k - 1]:
+            return None
+        self.note_extreme(squares[0])
+        pairs = self._from_right(self.space.basis_from_host(vectors[:, :k], self.dtype))
+        values = np.sqrt(np.maximum(squares + noise, 0))
+        return (pairs, values) if self.is_met(pairs).all() else None
 
     def _by_lapack(self) -> tuple[Pairs, np.ndarray]:
         A, matrix = self._A, self._A.on_host()[0]
-        release_blas()
+        if self._may_square and (found := self._by_formed_gram(matrix)):
+            return found
+        release_blas_for(len(matrix))
         values, right, left = triplets(matrix, full=self.is_full)
         order = self.target.order(values)
         chosen = order[: self.target.count(values)]
-
-        def placed(space: Any, vectors: np.ndarray) -> Block:
-            out = space.basis(vectors.shape[1], self.dtype)
-            space.put_rows(out, np.arange(space.size), vectors)
-            return out
-
         if self.is_full:
-            self.all_left = placed(A.codomain, left)
-        vectors = placed(A.domain, right[:, chosen]), placed(A.codomain, left[:, chosen])
-        return self._verified(values[chosen], *vectors), values[order]
+            self.all_left = A.codomain.basis_from_host(left, self.dtype)
+        right = A.domain.basis_from_host(right[:, chosen], self.dtype)
+        left = A.codomain.basis_from_host(left[:, chosen], self.dtype)
+        return self._verified(values[chosen], right, left), values[order]
 
     def in_model(self, value: float) -> float:
         return value * abs(value)

@@ -21,16 +21,26 @@ def at(typing: Any, source: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def as_words(typing: Any, address: Any) -> Any:
+    """An address as a pointer to pointer-sized integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], arguments[0].type.as_pointer())
+
+    return types.CPointer(types.intp)(types.intp), generate
+
+
+@intrinsic
 def call(typing: Any, address: Any, values: Any) -> Any:
     """Call the C function at `address` with a tuple of pointers and pointer-sized integers.
 
-    A loop that takes a function by address stays in the disk cache, whatever the function.
+    The result is its `int`, if it returns one. A loop that takes a function by address stays in
+    the disk cache, whatever the function.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         unpacked = [builder.extract_value(arguments[1], i) for i in range(len(values))]
-        prototype = ir.FunctionType(ir.VoidType(), [value.type for value in unpacked])
-        builder.call(builder.inttoptr(arguments[0], prototype.as_pointer()), unpacked)
-        return context.get_dummy_value()
+        prototype = ir.FunctionType(ir.IntType(32), [value.type for value in unpacked])
+        return builder.call(builder.inttoptr(arguments[0], prototype.as_pointer()), unpacked)
 
-    return types.none(address, values), generate
+    return types.int32(address, values), generate

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 
 import mfree.backends.cpu.elementary  # noqa: F401  (teaches packs `exp` and `sqrt`)
-from mfree.backends.cpu import jit
+from mfree.backends.cpu import compiler, jit
 from mfree.backends.cpu.pointers import at, call
 from mfree.backends.cpu.simd import load, store, width, zero_registers
 from mfree.backends.radial import RADIAL_FUNCTIONS
@@ -67,9 +67,9 @@ def _compile(function: Callable[..., Any], dtype: np.dtype) -> Any:
     for loop in (_over_packs, _over_scalars):
         # A failure here only means a slower route, on which a real fault raises as itself.
         with suppress(Exception):
-            of_distance = jit.user_function(getattr(function, "py_func", function))
-            of_squared = jit.user_function(lambda s: of_distance(math.sqrt(s)))  # noqa: B023
-            return jit.callback(loop(of_squared), signature)
+            of_distance = compiler.user_function(getattr(function, "py_func", function))
+            of_squared = compiler.user_function(lambda s: of_distance(math.sqrt(s)))  # noqa: B023
+            return compiler.callback(loop(of_squared), signature)
     return None
 
 

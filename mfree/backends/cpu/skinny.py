@@ -31,7 +31,7 @@ def _four(vectors: Any, j: int, top: int) -> tuple[Any, ...]:
 @jit.parallel
 def _inner(worker: int, workers: int, vectors: Any, thin: Any, steps: Any, partial: Any) -> None:
     (first, last), sums = jit.share(vectors.shape[1], worker, workers), partial[worker]
-    buffer = np.empty((len(sums), _CHUNK), vectors.dtype)
+    buffer = np.empty((len(sums), _CHUNK), thin.dtype)
     for top in range(first, last, _CHUNK):
         rows = min(_CHUNK, last - top)
         for c in range(len(sums)):
@@ -42,7 +42,7 @@ def _inner(worker: int, workers: int, vectors: Any, thin: Any, steps: Any, parti
             v0, v1, v2, v3 = _four(vectors, j, top)
             for c in range(len(sums)):
                 line = at(buffer, c * _CHUNK)
-                s0 = s1 = s2 = s3 = vectors.dtype.type(0)
+                s0 = s1 = s2 = s3 = thin.dtype.type(0)
                 for i in range(rows):
                     s0 += v0[i] * line[i]
                     s1 += v1[i] * line[i]
@@ -59,7 +59,7 @@ def _combine(
     worker: int, workers: int, vectors: Any, weights: Any, thin: Any, steps: Any, adds: bool
 ) -> None:
     first, last = jit.share(vectors.shape[1], worker, workers)
-    buffer = np.empty((len(weights), _CHUNK), vectors.dtype)
+    buffer = np.empty((len(weights), _CHUNK), thin.dtype)
     for top in range(first, last, _CHUNK):
         rows = min(_CHUNK, last - top)
         buffer[:] = 0
@@ -85,8 +85,8 @@ def suits(basis: np.ndarray, thin: np.ndarray) -> bool:
         and thin.flags.forc
         and basis.flags.behaved
         and thin.flags.behaved
-        and basis.dtype == thin.dtype
-        and basis.dtype.kind == "f"
+        and basis.dtype.kind == thin.dtype.kind == "f"
+        and basis.itemsize <= thin.itemsize
     )
 
 
@@ -110,6 +110,6 @@ def inner(basis: np.ndarray, thin: np.ndarray) -> np.ndarray:
 
 def combine(basis: np.ndarray, weights: np.ndarray, thin: np.ndarray, adds: bool) -> None:
     """thin = basis @ weights, or thin += that."""
-    padded = np.zeros((thin.shape[1], len(weights) + 3), basis.dtype)
+    padded = np.zeros((thin.shape[1], len(weights) + 3), thin.dtype)
     padded[:, : len(weights)] = weights.T
     _combine(_workers(basis, thin), basis.T, padded, *_memory(thin), adds)

@@ -31,7 +31,7 @@ class Slices(NamedTuple):
 @jit.inline
 def _length(bounds: Any, row: int) -> int:
     """Of a row in its slice; 0 if it is in none."""
-    length = np.intp(bounds[row + 1] - bounds[row])
+    length = bounds[row + 1] - bounds[row]
     return length if length < LONG else 0
 
 
@@ -82,8 +82,8 @@ def _interleave(worker: int, workers: int, matrix: Any, slices: Slices) -> None:
 
 
 @jit.inline
-def _row_product(start: int, end: int, columns: Any, values: Any, x: Any) -> float:
-    total = zero_doubles(1)
+def _row_product(bounds: Any, columns: Any, values: Any, x: Any) -> float:
+    start, end, total = np.intp(bounds[0]), np.intp(bounds[1]), zero_doubles(1)
     if end - start >= LONG:
         sums = zero_doubles(8)
         while start + 8 <= end:
@@ -119,13 +119,13 @@ def times_vector(worker: int, workers: int, matrix: Any, slices: Slices, x: Any,
             rows, used = at(order, top), (count + _HEIGHT - 1) // _HEIGHT
             _add_slices(used, rows, at(edges, top // _HEIGHT), entries, vector, result)
             for place in range(used * _HEIGHT - 1, -1, -1):
-                i = np.intp(rows[place])
-                if _length(own, i):
+                row = np.intp(rows[place])
+                if _length(own, row):
                     break
-                result[i] = _row_product(np.intp(own[i]), own[i + 1], columns, values, vector)
+                result[row] = _row_product(at(own, row), columns, values, vector)
         else:
             for i in range(count):
-                result[i] = _row_product(np.intp(own[i]), own[i + 1], columns, values, vector)
+                result[i] = _row_product(at(own, i), columns, values, vector)
         if x.size == out.size:
             for i in range(count):
                 form += np.float64(vector[top + i]) * result[i]

@@ -25,6 +25,11 @@ def _double(array: np.ndarray) -> np.ndarray:
     return array.astype(np.promote_types(array.dtype, np.float64), copy=False)
 
 
+def _widened(basis: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A basis may be stored in a lower precision, but BLAS does not mix them."""
+    return basis if basis.dtype == other.dtype else basis.astype(np.result_type(basis, other))
+
+
 class CpuSpace(Space):
     def adopt(self, values: Any, name: str) -> tuple[np.ndarray, Form]:
         return as_columns(self, as_floats(values, name), name)
@@ -124,7 +129,7 @@ class CpuSpace(Space):
     def inner(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         if skinny.suits(left, right):
             return skinny.inner(left, right)
-        return _double(blas.product(left, right, adjoint=True))
+        return _double(blas.product(_widened(left, right), right, adjoint=True))
 
     def combine(
         self,
@@ -136,7 +141,7 @@ class CpuSpace(Space):
     ) -> None:
         if beta in (0, 1) and skinny.suits(basis, out):
             return skinny.combine(basis, alpha * weights, out, beta == 1)
-        blas.matmul(basis, weights.astype(out.dtype, copy=False), out, alpha, beta)
+        blas.matmul(_widened(basis, out), weights.astype(out.dtype, copy=False), out, alpha, beta)
 
     def rotate(self, basis: np.ndarray, weights: np.ndarray) -> None:
         # By panels of rows, so that the result needs no memory of its own, and stays in cache.

@@ -126,6 +126,12 @@ def release_blas() -> None:
         _settings.hold(-1)
 
 
+def release_blas_for(order: int) -> None:
+    """Before LAPACK works on a matrix of that order, if its threads would repay waking."""
+    if order >= 512:
+        release_blas()
+
+
 def workers_for(cost: float) -> int:
     """The number of threads that work of this cost repays."""
     if cost < 2 * _COST_PER_WORKER:

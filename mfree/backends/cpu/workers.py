@@ -1,7 +1,7 @@
-"""Calling one compiled function once for each worker, in turn or through a launcher.
+"""Calling one compiled function once for each worker, in turn or on threads.
 
 The arguments are put in a frame on the stack, and the function is wrapped as a C function
-`task(frame, worker)`. So one launcher, compiled once, runs every loop on Numba's threads.
+`task(frame, worker)`. So `pool`'s threads, compiled once, can run every loop.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 _WORD, _REAL = cgutils.intp_t, ir.DoubleType()
 _TASK = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
-_LAUNCHER = ir.FunctionType(ir.VoidType(), [_WORD, _WORD, _WORD])
+_BOARD = ir.FunctionType(ir.VoidType(), [_WORD] * 4).as_pointer().as_pointer()
 # The fields of a frame.
 _WORKERS, _ARGUMENTS, _RESULTS, _FAILED = range(4)
 
@@ -45,10 +45,11 @@ def _define_task(context: Any, module: Any, compiled: Any, frame_type: Any) -> A
 
 
 @intrinsic
-def for_each_worker(typing: Any, function: Any, launcher: Any, workers: Any, arguments: Any) -> Any:
+def for_each_worker(typing: Any, function: Any, board: Any, workers: Any, arguments: Any) -> Any:
     """Σ function(worker, workers, *arguments), in the order of the workers. None counts as 0.
 
-    `launcher` is the address of a C function of (task, frame, workers), or 0 for this thread alone.
+    `board` is 0 for this thread alone. Or else the first word there is the address of a C function
+    of (board, task, frame, workers).
     """
     call = typing.resolve_function_type(function, (types.intp, types.intp, *arguments), {})
 
@@ -67,8 +68,8 @@ def for_each_worker(typing: Any, function: Any, launcher: Any, workers: Any, arg
             with in_turn, cgutils.for_range(builder, count) as loop:
                 builder.call(task, [place, loop.index])
             with launched:
-                launch = builder.inttoptr(address, _LAUNCHER.as_pointer())
-                builder.call(launch, [builder.ptrtoint(task, _WORD), place, count])
+                launch = builder.load(builder.inttoptr(address, _BOARD))
+                builder.call(launch, [address, builder.ptrtoint(task, _WORD), place, count])
 
         failed = builder.load(cgutils.gep_inbounds(builder, frame, 0, _FAILED))
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, failed)):
