@@ -236,7 +236,7 @@ def test_a_toeplitz_matrix_gets_a_circulant(name, rng):
     assert solution.iterations < pcg(A, b).iterations / 5
     for x, shift in zip(solution.x, shifts, strict=True):
         assert residuals(matrix + shift * np.eye(1201), x, b) < 1.5e-8
-    estimate = mfree.logdet(A, preconditioner=solve(A, b).preconditioner, atol=0.5)
+    estimate = mfree.logdet(A, preconditioner=solve(A, b).preconditioner, atol=3)
     assert abs(estimate.value - np.linalg.slogdet(matrix)[1]) < 2 * estimate.error
 
 

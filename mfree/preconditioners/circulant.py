@@ -10,7 +10,7 @@ from mfree.operators.terms import Terms
 from mfree.operators.toeplitz import Circulant
 
 
-def nearby_eigenvalues(terms: Terms, *, is_averaged: bool) -> np.ndarray | None:
+def nearby_eigenvalues(terms: Terms, is_averaged: bool) -> np.ndarray | None:
     """Those of a circulant near a sum of Toeplitz terms and a shift, if it is positive definite.
 
     Strang's keeps the central diagonals, so it is exact but for its corners where they die out.

@@ -47,7 +47,8 @@ class LowRankPlan(AutomaticPlan):
 
     def __init__(self, job: Job, terms: Terms, shifts: int = 1) -> None:
         super().__init__(job, terms)
-        self._copies, self._is_final = shifts, False
+        self._copies = shifts
+        self._is_final = self._had_circulant = False
         self._built = 0.0  # the cost of all set-up so far
         self._rest = Counted(terms.rest(), job.monitor)
         self._n = n = terms.space.size
@@ -162,9 +163,11 @@ class LowRankPlan(AutomaticPlan):
         return max(level + shift, self._floor()) - self.terms.least_shift()
 
     def _adopt_circulant(self, *, is_averaged: bool) -> bool:
-        values = nearby_eigenvalues(self.terms, is_averaged=is_averaged)
+        values = None if self._had_circulant else nearby_eigenvalues(self.terms, is_averaged)
+        self._had_circulant |= is_averaged
         if values is None or self.job.keeps_range or values.max() < _FLAT_SYMBOL * values.min():
             return False
+        self._had_circulant = True
         return self._adopt(partial(CirculantInverse, values, self.job.own_dtype))
 
     def _adopt_dense(self) -> bool:
@@ -182,7 +185,7 @@ class LowRankPlan(AutomaticPlan):
         if self._is_final:
             return False
         # Fast decay hides in the first steps, and an averaged circulant would spoil it.
-        is_slow = self.preconditioner is None and outlook.done > 20 and outlook.remaining > 60
+        is_slow = outlook.done > 20 and outlook.remaining > 60
         if is_slow and self._adopt_circulant(is_averaged=True):
             return True
         # An early rate is pessimistic, so a dense factor waits until about as much has been spent.
