@@ -18,7 +18,6 @@ from mfree.core.monitor import Callback, Monitor
 from mfree.core.results import Estimate
 from mfree.estimators.deflated import deflation_pays
 from mfree.estimators.formed import FormingIsCheaper, columns_rival, forming_cost, may_form
-from mfree.estimators.functions import Problem
 from mfree.estimators.interval import (
     DEFAULT_PROBES,
     DEFAULT_PRODUCTS,
@@ -31,6 +30,7 @@ from mfree.estimators.interval import (
     require_products,
 )
 from mfree.estimators.lanczos_run import LanczosRun
+from mfree.estimators.problem import Problem
 from mfree.estimators.sources import outlying, size_and_rank
 from mfree.krylov.basis import Basis
 from mfree.operators.algebra import shifted

@@ -1,24 +1,14 @@
 """The `f` of `trace`, `diagonal` and `funm_multiply`: checked, and evaluated on eigenvalues."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mfree.core.checks import check_choice
-from mfree.core.costs import PER_BYTE, PER_CALL
-from mfree.core.memory import allowance
-from mfree.core.monitor import Monitor
-from mfree.estimators.definiteness import cancelled_by_shift, proven_least
 from mfree.krylov.cg import curvature_noise
-from mfree.operators.algebra import shifted
-from mfree.operators.probes import require_hermitian
-from mfree.operators.spectrum import Spectrum
-from mfree.operators.views import Counted
 
 _NAMED: dict[str, Any] = {"inv": np.reciprocal, "log": np.log, "exp": np.exp, "sqrt": np.sqrt}
-_GRID = 1024
 
 
 class Function:
@@ -48,67 +38,27 @@ class Function:
             raise ValueError(f"A + shift {fault}, and f is not finite there")
         return values
 
-    def sensitivities(self, nodes: np.ndarray, noise: Any) -> np.ndarray:
+    def sensitivities(self, nodes: np.ndarray, values: np.ndarray, noise: Any) -> np.ndarray:
         """How far the values may be off, for nodes that are known to within `noise`."""
-        values = self.unchecked(nodes)
         with np.errstate(all="ignore"):
             changes = np.abs(self.unchecked(nodes + noise) - values)
         return np.where(np.isfinite(changes), changes, 0) + 4e-16 * np.abs(values)
 
-    def hides_between(self, nodes: np.ndarray, values: np.ndarray) -> bool:
-        """Whether f does much more between these ascending nodes than their values show."""
-        grid = self.unchecked(np.linspace(nodes[0], nodes[-1], _GRID))
-        shown = np.abs(values - values[0]).max(axis=0)
-        return bool((np.abs(grid - values[0]) > 10 * shown + 1e-9 * np.abs(values[0])).any())
+    def where_defined(self, points: np.ndarray, halvings: int = 6) -> np.ndarray:
+        """A row for each of these ascending points, which may lie where f raises an error."""
+        if not len(points):
+            return np.empty((0, 1))
+        try:
+            return self.unchecked(points).reshape(len(points), -1)
+        except (ValueError, ArithmeticError) as error:
+            if not halvings or len(points) == 1:
+                return np.full((len(points), 1), np.inf if type(error) is OverflowError else np.nan)
+        halves = [self.where_defined(half, halvings - 1) for half in np.array_split(points, 2)]
+        width = max(half.shape[1] for half in halves)
+        return np.concatenate([np.broadcast_to(half, (len(half), width)) for half in halves])
 
 
 def snapped(nodes: np.ndarray, noise: Any, size: int, dtype: np.dtype) -> np.ndarray:
     """With exact zeros where rounding alone may have moved a zero, to either side."""
     below = noise * max(curvature_noise(size, dtype) / float(np.finfo(dtype).eps) / 8, 1)
     return np.where((nodes <= noise) & (nodes >= -below), 0.0, nodes)
-
-
-@dataclass(frozen=True)
-class Problem:
-    """f(A), for a Hermitian A with no eigenvalue below `least`."""
-
-    A: Counted
-    f: Function
-    least: float
-    monitor: Monitor
-    memory: float
-    cancelled: float
-    seen: list[float] = field(default_factory=list)  # the extreme eigenvalues that runs have found
-
-    @classmethod
-    def pose(cls, given: Counted, f: Any, shifts: Any, monitor: Monitor, memory: Any) -> "Problem":
-        """The least shift goes into A, and the others into f."""
-        require_hermitian(given, monitor)
-        least = float(np.min(shifts))
-        A, function = shifted(given.operator, least, given.domain), Function(f, shifts - least)
-        known = proven_least(A), monitor, allowance(memory), cancelled_by_shift(A)
-        return cls(given.replaced(A), function, *known)
-
-    def products_worth(self, cost: float) -> float:
-        """The products in Lanczos runs that cost as much, with their share of the small work."""
-        n, itemsize = self.A.shape[0], self.A.dtype.itemsize
-        return cost / (self.A.cost(12) / 12 + 3 * PER_BYTE * itemsize * n + 5 * PER_CALL)
-
-    def on_spectrum(self, spectrum: Spectrum) -> tuple[np.ndarray, np.ndarray]:
-        """f of all the eigenvalues, and the rounding error of each."""
-        noise = spectrum.noise + np.finfo(self.A.dtype).eps * self.cancelled
-        nodes = snapped(spectrum.values, noise, self.A.shape[0], self.A.dtype)
-        return self.f(nodes), self.f.sensitivities(nodes, noise)
-
-    def by_eigenpairs(self) -> tuple[np.ndarray, ...]:
-        """The eigenvectors from every column, and `on_spectrum` of their values."""
-        matrix, eps = self.A.on_host()
-        eigenvalues, vectors = np.linalg.eigh(matrix)
-        return vectors, *self.on_spectrum(Spectrum.normwise(eigenvalues, eps))
-
-    def single_valued_dtype(self, other: np.dtype) -> np.dtype:
-        """The dtype of f(A) times vectors of dtype `other`."""
-        trial = self.f.unchecked(np.ones(2))
-        if trial.ndim != 1:
-            raise ValueError(f"{self.monitor.name} needs an f with one value for each eigenvalue")
-        return self.A.working_dtype(np.result_type(other, 1j if trial.dtype.kind == "c" else 1.0))

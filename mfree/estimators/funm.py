@@ -10,9 +10,9 @@ from mfree.core.checks import check_finite, check_real
 from mfree.core.monitor import Callback, Monitor
 from mfree.core.results import FunctionProduct
 from mfree.estimators.formed import FormingIsCheaper
-from mfree.estimators.functions import Problem
-from mfree.estimators.interval import require_products
+from mfree.estimators.interval import products_left, require_products
 from mfree.estimators.lanczos_run import LanczosRun
+from mfree.estimators.problem import Problem
 from mfree.operators.entry import public
 from mfree.operators.probes import watched
 from mfree.solvers.solver import callable_options
@@ -59,9 +59,7 @@ def funm_multiply(
             start = space.as_block(block, dtype)
             start = start if len(live) == len(lengths) else space.take_columns(start, live)
             try:
-                run = LanczosRun(problem, start, keeps_basis=True)
-                absolute = run.settle_images(lambda norms: tolerance * norms)
-                images, method, is_at_rounding = run.images(), run.describe(), run.has_settled
+                images, absolute, method, is_at_rounding = _by_lanczos(problem, start, tolerance)
             except FormingIsCheaper:
                 images, absolute = _by_eigenpairs(problem, start)
                 method, is_at_rounding = "exact, from every column", True
@@ -90,10 +88,36 @@ def funm_multiply(
         )
 
 
+def _by_lanczos(
+    problem: Problem, block: Block, tolerance: float
+) -> tuple[Block, np.ndarray, str, bool]:
+    """f(A) times a block, each column's error, the method, and whether the run has settled."""
+    space = problem.A.domain
+    run = LanczosRun(problem, block, keeps_basis=True, is_given=True)
+    errors = run.settle_images(lambda norms: tolerance * norms)
+    images, stray = run.images(), run.stray_rounding()
+    method, has_settled, products = run.describe(), run.has_settled, problem.monitor.products
+    del run  # with its basis
+    goals = tolerance * space.norms(images)
+    is_decisive = (errors + stray > goals) & (stray > errors / 10)
+    if has_settled and is_decisive.any() and products_left(problem.monitor) >= products:
+        # Zeros and grading often keep rounding off that eigenvector. Only a second run can tell.
+        again = LanczosRun(problem, block, keeps_basis=True, is_given=True, stretch=0.7)
+        explained = errors + again.settle_images(lambda norms: tolerance * norms)
+        if again.has_settled:
+            space.update(difference := again.images(), 1, images, -1)
+            stray = np.minimum(stray, 10 * np.maximum(space.norms(difference) - explained, 0))
+            method += ", checked by a second run"
+    return images, errors + stray, method, has_settled
+
+
 def _by_eigenpairs(problem: Problem, block: Block) -> tuple[Block, np.ndarray]:
     """f(A) times a block, and the rounding error of each column."""
     space, (vectors, values, errors) = problem.A.domain, problem.by_eigenpairs()
     along = vectors.conj().T @ space.rows(block, np.arange(space.size))
     rounding = errors + 8 * np.finfo(block.dtype).eps * np.abs(values)
     images = space.from_host(vectors @ (values[:, None] * along), block.dtype)
-    return images, np.hypot.reduce(rounding[:, None] * np.abs(along))
+    # The eigenvectors themselves are only known to within eps.
+    eps = np.finfo(problem.A.working_dtype(np.dtype(np.float64))).eps
+    stray = 4 * eps * np.abs(values).max() * space.norms(block)
+    return images, np.hypot.reduce(rounding[:, None] * np.abs(along)) + stray

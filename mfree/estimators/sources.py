@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mfree.backends.space import Block, Space
-from mfree.estimators.functions import Problem
 from mfree.estimators.lanczos_run import LanczosRun, Rule
+from mfree.estimators.problem import Problem
 from mfree.operators.base import Operator
 
 _WATCHED = 3

@@ -15,7 +15,6 @@ from mfree.core.results import Estimate
 from mfree.estimators.deflated import DeflatedProbing
 from mfree.estimators.exchangeable import Exchange
 from mfree.estimators.formed import FormingIsCheaper, columns_rival, forming_cost
-from mfree.estimators.functions import Problem
 from mfree.estimators.interval import (
     DEFAULT_PROBES,
     DEFAULT_PRODUCTS,
@@ -27,6 +26,7 @@ from mfree.estimators.interval import (
     products_left,
     require_products,
 )
+from mfree.estimators.problem import Problem
 from mfree.estimators.sources import Products, Quadratures
 from mfree.operators.base import Operator
 from mfree.operators.entry import public

@@ -19,16 +19,18 @@ class Tridiagonal:
 
     Normalising would take a pass of its own, so vectors are held as a block of moderate size and
     the factors that make its columns unit. `kept` holds the first `capacity` of them in that form.
+    Another `stretch` of the blocks changes nothing but their rounding errors.
     """
 
-    def __init__(self, A: Operator, start: Block, capacity: int = 0) -> None:
+    def __init__(self, A: Operator, start: Block, capacity: int = 0, stretch: float = 1.0) -> None:
         self.A, self.space, self._capacity = A, A.domain, capacity
         self.alphas: list[np.ndarray] = []
         self.betas: list[np.ndarray] = []
         self.kept: list[tuple[Block, np.ndarray]] = []
         self.lengths = self.space.norms(start)
-        self.space.scale(start, _reciprocal(self.lengths))
-        self.current = self._previous = start, np.ones(start.shape[1])
+        self.space.scale(start, stretch * _reciprocal(self.lengths))
+        self.current = self._previous = start, np.full(start.shape[1], 1 / stretch)
+        self._stretch = stretch
         self._spare: Block | None = None
         self._size = self.lengths  # about ‖T‖, once there is a T
         self._negligible = float(np.finfo(start.dtype).eps) ** 4
@@ -39,7 +41,8 @@ class Tridiagonal:
         image = space.empty(v.shape[1], v.dtype) if self._spare is None else self._spare
         alpha = self.A.apply_and_dot(v, image) * factors**2
         beta = self.betas[-1] if depth else np.zeros_like(alpha)
-        self._size = np.maximum(self._size, np.hypot(alpha, beta)) if depth else space.norms(image)
+        size = np.hypot(alpha, beta) / self._stretch if depth else space.norms(image)
+        self._size = np.maximum(self._size, size) if depth else size
         unit = _reciprocal(self._size)
         own = unit * factors
         squares = space.recur(image, own, v, -alpha * own, u, -beta * unit * earlier)

@@ -1,0 +1,65 @@
+"""What `trace`, `diagonal` and `funm_multiply` know about f(A), and their runs share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mfree.core.costs import PER_BYTE, PER_CALL
+from mfree.core.memory import allowance
+from mfree.core.monitor import Monitor
+from mfree.estimators.definiteness import Bounds, cancelled_by_shift, proven_bounds
+from mfree.estimators.functions import Function, snapped
+from mfree.estimators.suspects import Survey
+from mfree.operators.algebra import shifted
+from mfree.operators.probes import require_hermitian
+from mfree.operators.spectrum import Spectrum
+from mfree.operators.views import Counted
+
+
+@dataclass(frozen=True)
+class Problem:
+    """f(A), for a Hermitian A."""
+
+    A: Counted
+    f: Function
+    bounds: Bounds
+    monitor: Monitor
+    memory: float
+    cancelled: float
+    survey: Survey
+    seen: list[float] = field(default_factory=list)  # the extreme eigenvalues that runs have found
+
+    @classmethod
+    def pose(cls, given: Counted, f: Any, shifts: Any, monitor: Monitor, memory: Any) -> "Problem":
+        """The least shift goes into A, and the others into f."""
+        require_hermitian(given, monitor)
+        least = float(np.min(shifts))
+        A, function = shifted(given.operator, least, given.domain), Function(f, shifts - least)
+        known = proven_bounds(A), monitor, allowance(memory), cancelled_by_shift(A)
+        return cls(given.replaced(A), function, *known, Survey(function, known[0], A.shape[0]))
+
+    def products_worth(self, cost: float) -> float:
+        """The products in Lanczos runs that cost as much, with their share of the small work."""
+        n, itemsize = self.A.shape[0], self.A.dtype.itemsize
+        return cost / (self.A.cost(12) / 12 + 3 * PER_BYTE * itemsize * n + 5 * PER_CALL)
+
+    def on_spectrum(self, spectrum: Spectrum) -> tuple[np.ndarray, np.ndarray]:
+        """f of all the eigenvalues, and the rounding error of each."""
+        noise = spectrum.noise + np.finfo(self.A.dtype).eps * self.cancelled
+        nodes = snapped(spectrum.values, noise, self.A.shape[0], self.A.dtype)
+        values = self.f(nodes)
+        return values, self.f.sensitivities(nodes, values, noise)
+
+    def by_eigenpairs(self) -> tuple[np.ndarray, ...]:
+        """The eigenvectors from every column, and `on_spectrum` of their values."""
+        matrix, eps = self.A.on_host()
+        eigenvalues, vectors = np.linalg.eigh(matrix)
+        return vectors, *self.on_spectrum(Spectrum.normwise(eigenvalues, eps))
+
+    def single_valued_dtype(self, other: np.dtype) -> np.dtype:
+        """The dtype of f(A) times vectors of dtype `other`."""
+        trial = self.f.unchecked(np.ones(2))
+        if trial.ndim != 1:
+            raise ValueError(f"{self.monitor.name} needs an f with one value for each eigenvalue")
+        return self.A.working_dtype(np.result_type(other, 1j if trial.dtype.kind == "c" else 1.0))
