@@ -88,22 +88,22 @@ def diagonal(
         if rival > 4 * _FIRST_PROBES * probing.depth:
             with suppress(FormingIsCheaper):
                 return probing.run(rival)
-        values, errors = (
-            (whole.diagonal_entries(), None) if problem is None else _by_eigenpairs(problem)
-        )
+        values, errors = (whole.diagonal_entries(), None) if problem is None else _formed(problem)
         block = whole.domain.from_host(values[:, None], probing.dtype)
         errors = None if errors is None else whole.domain.from_host(errors[:, None], _DOUBLE)
         return _exact(whole, block, errors, "exact, from every column", monitor)
 
 
-def _by_eigenpairs(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+def _formed(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """The diagonal and its rounding errors."""
     A = problem.A
     if A.is_diagonal:
         entries = A.diagonal_entries().real
         return problem.on_spectrum(Spectrum(entries, np.finfo(A.dtype).eps * np.abs(entries)))
-    vectors, values, errors = problem.by_eigenpairs()
-    eps = np.finfo(A.working_dtype(_DOUBLE)).eps
+    matrix, eps = A.on_host()
+    if found := problem.by_cholesky(matrix, eps):
+        return found
+    vectors, values, errors = problem.by_eigenpairs(matrix, eps)
     weights = np.abs(vectors) ** 2
     return weights @ values, weights @ errors + 8 * eps * np.abs(values).max()
 

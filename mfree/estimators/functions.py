@@ -17,6 +17,8 @@ class Function:
     def __init__(self, f: Any, further: Any = 0.0) -> None:
         self._f: Callable[..., Any] = f if callable(f) else _NAMED[check_choice(f, "f", _NAMED)]
         self._further = np.asarray(further)
+        # Of a named function with no shifts to add.
+        self.name: str | None = None if callable(f) or self._further.ndim else f
 
     def unchecked(self, nodes: np.ndarray) -> np.ndarray:
         points = np.add.outer(nodes, self._further)
@@ -45,7 +47,7 @@ class Function:
         return np.where(np.isfinite(changes), changes, 0) + 4e-16 * np.abs(values)
 
     def where_defined(self, points: np.ndarray, halvings: int = 6) -> np.ndarray:
-        """A row for each of these ascending points, which may lie where f raises an error."""
+        """A row for each of these points, stretches of which may lie where f raises an error."""
         if not len(points):
             return np.empty((0, 1))
         try:

@@ -13,6 +13,7 @@ from mfree.estimators.formed import FormingIsCheaper
 from mfree.estimators.interval import products_left, require_products
 from mfree.estimators.lanczos_run import LanczosRun
 from mfree.estimators.problem import Problem
+from mfree.estimators.suspects import Scout
 from mfree.operators.entry import public
 from mfree.operators.probes import watched
 from mfree.solvers.solver import callable_options
@@ -93,7 +94,8 @@ def _by_lanczos(
 ) -> tuple[Block, np.ndarray, str, bool]:
     """f(A) times a block, each column's error, the method, and whether the run has settled."""
     space = problem.A.domain
-    run = LanczosRun(problem, block, keeps_basis=True, is_given=True)
+    scout = Scout(problem.A, problem.f, block.dtype)
+    run = LanczosRun(problem, block, keeps_basis=True, scout=scout)
     errors = run.settle_images(lambda norms: tolerance * norms)
     images, stray = run.images(), run.stray_rounding()
     method, has_settled, products = run.describe(), run.has_settled, problem.monitor.products
@@ -102,22 +104,23 @@ def _by_lanczos(
     is_decisive = (errors + stray > goals) & (stray > errors / 10)
     if has_settled and is_decisive.any() and products_left(problem.monitor) >= products:
         # Zeros and grading often keep rounding off that eigenvector. Only a second run can tell.
-        again = LanczosRun(problem, block, keeps_basis=True, is_given=True, stretch=0.7)
+        again = LanczosRun(problem, block, keeps_basis=True, scout=scout, stretch=0.7)
         explained = errors + again.settle_images(lambda norms: tolerance * norms)
         if again.has_settled:
+            # One difference may happen to be small, hence the margin.
             space.update(difference := again.images(), 1, images, -1)
-            stray = np.minimum(stray, 10 * np.maximum(space.norms(difference) - explained, 0))
+            stray = np.minimum(stray, 100 * np.maximum(space.norms(difference) - explained, 0))
             method += ", checked by a second run"
     return images, errors + stray, method, has_settled
 
 
 def _by_eigenpairs(problem: Problem, block: Block) -> tuple[Block, np.ndarray]:
     """f(A) times a block, and the rounding error of each column."""
-    space, (vectors, values, errors) = problem.A.domain, problem.by_eigenpairs()
+    matrix, eps = problem.A.on_host()
+    space, (vectors, values, errors) = problem.A.domain, problem.by_eigenpairs(matrix, eps)
     along = vectors.conj().T @ space.rows(block, np.arange(space.size))
     rounding = errors + 8 * np.finfo(block.dtype).eps * np.abs(values)
     images = space.from_host(vectors @ (values[:, None] * along), block.dtype)
     # The eigenvectors themselves are only known to within eps.
-    eps = np.finfo(problem.A.working_dtype(np.dtype(np.float64))).eps
     stray = 4 * eps * np.abs(values).max() * space.norms(block)
     return images, np.hypot.reduce(rounding[:, None] * np.abs(along)) + stray

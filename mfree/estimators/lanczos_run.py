@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mfree.backends.space import Block
+from mfree.core.costs import PER_CALL
 from mfree.estimators.formed import FormingIsCheaper, forming_cost
 from mfree.estimators.functions import snapped
 from mfree.estimators.interval import has_tolerance, products_left
@@ -63,8 +64,8 @@ def _still_to_come(changes: list[Any], least_share: Any = 0.3) -> Any:
 class LanczosRun:
     """Of a block, which is left as it is. With `keeps_basis`, as much is kept as memory allows.
 
-    Random probes, and directions drawn from them, show the whole spectrum. A block that `is_given`
-    by the user may hold next to nothing of an eigenvector that still decides the result.
+    Random probes, and directions drawn from them, show the whole spectrum. Any other block may hold
+    next to nothing of an eigenvector that still decides the result, and needs a `scout`.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class LanczosRun:
         block: Block,
         *,
         keeps_basis: bool = False,
-        is_given: bool = False,
+        scout: Scout | None = None,
         stretch: float = 1.0,
     ) -> None:
         A = problem.A
@@ -84,11 +85,13 @@ class LanczosRun:
         self._needs_basis = keeps_basis
         self._start = lambda capacity: Tridiagonal(A, A.domain.copy(block), capacity, stretch)
         self._lanczos = self._start(self._capacity)
-        self._scout = Scout(A, problem.f, block.dtype) if is_given else None
+        self._scout = scout
         self._negligible = 1e-3 / A.shape[0]  # of a random probe's weight
         self.lengths, self.depth = self._lanczos.lengths, 0
         self._deepest = min(_DEEPEST, max(math.sqrt(problem.memory / 24), 200), 50 * A.shape[0])
-        self._scale, self._next_look = 0.0, 1
+        # Where a look costs several steps, it is cheaper to overshoot.
+        self._stride = 4 if A.shape[0] > 100 and A.cost(self.columns) < 2 * PER_CALL else 1
+        self._scale, self._next_look = 0.0, self._stride
         self._ends = np.full(self.columns, _DEEPEST + 1)  # the depths of invariant subspaces
         self.has_settled = False
         self._rules: dict[int, Rule] = {}
@@ -139,7 +142,8 @@ class LanczosRun:
                 break
         if self.depth < self._ends.max():
             self._give_way()
-        self._next_look = max(self.depth + 1 + (self.depth >= 4), int(self.depth * _GROWTH))
+        stride = max(self._stride, 1 + (self.depth >= 4))
+        self._next_look = max(self.depth + stride, int(self.depth * _GROWTH))
         self._alphas, self._betas = np.array(lanczos.alphas), np.array(lanczos.betas)
         self._rules.clear()
         return self._may_step()
@@ -150,6 +154,14 @@ class LanczosRun:
             growth = (math.log(goal) / math.log(min(change, 0.1))) ** 0.5 / _GROWTH**2
             self._next_look = max(self._next_look, int(self.depth * min(growth, 1.4)))
 
+    def _sharpen(self, alphas: np.ndarray, betas: np.ndarray, rule: Rule) -> None:
+        """Correct in place the faint weights that f magnifies. Probes have none that matter."""
+        if self._scout is not None:
+            nodes, vectors, values = rule
+            (faint,) = (np.abs(values) > 1e4 * _norm(vectors[0] * values)).nonzero()
+            if len(faint):
+                vectors[0, faint] = faint_first_entries(alphas, betas, nodes, vectors, faint)
+
     def rule(self, column: int) -> Rule:
         """The Gauss rule."""
         if column not in self._rules:
@@ -158,10 +170,7 @@ class LanczosRun:
             raw, vectors = eigenpairs(alphas, betas[:-1])
             nodes = snapped(raw, self._noise, self._space.size, self._block.dtype)
             values = self._problem.f(nodes)
-            if self._scout is not None:
-                (faint,) = (np.abs(values) > 1e4 * _norm(vectors[0] * values)).nonzero()
-                if len(faint):
-                    vectors[0, faint] = faint_first_entries(alphas, betas, raw, vectors, faint)
+            self._sharpen(alphas, betas, Rule(raw, vectors, values))
             self._rules[column] = Rule(nodes, vectors, values)
             self._ritz[column] = Ritz(raw, vectors[0], betas[-1] * vectors[-1], betas)
         return self._rules[column]
@@ -170,7 +179,8 @@ class LanczosRun:
         """The rule that has this node, which lies outside the Gauss rule's own."""
         gauss, betas, f = self.rule(column), self._betas[:, column], self._problem.f
         last = node + betas[-1] * (betas[-1] * gauss.vectors[-1] ** 2 / (gauss.nodes - node)).sum()
-        nodes, vectors = eigenpairs(np.append(self._alphas[:, column], last), betas)
+        alphas = np.append(self._alphas[:, column], last)
+        nodes, vectors = eigenpairs(alphas, betas)
         # The node at the other end may lie beyond the spectrum, where f could be anything.
         low, high = min(node, gauss.nodes[0]), max(node, gauss.nodes[-1])
         inside = np.clip(nodes, low, high)
@@ -184,7 +194,8 @@ class LanczosRun:
                 posinf=_HUGE,
                 neginf=-_HUGE,
             )
-        return Rule(nodes, vectors, values)
+        self._sharpen(alphas, betas, rule := Rule(nodes, vectors, values))
+        return rule
 
     def _doubts(self, column: int, negligible: float) -> Iterator[Rule]:
         """Rules that fit the run so far, with as much weight as it allows where f may be large."""
@@ -242,12 +253,15 @@ class LanczosRun:
                 errors = remainder.of_image(values, at_nodes, self._noise)[:, 0]
                 errors[np.isnan(errors)] = np.inf
                 errors[~scout.allows(points)] = 0
-                # A few more steps of the run itself settle a small doubt, and one that is in view.
-                worst, weights = errors.max(initial=0), remainder.weights[errors > limit]
-                is_remote = worst > 100 * limit and not (weights > self._negligible).any()
+                worst, is_alarming = errors.max(initial=0), errors > limit
+                if worst <= 100 * limit:  # which a few more steps settle
+                    return float(worst)
+                # Only the run itself can settle a doubt that is in its view, or well founded.
+                is_own = (remainder.weights > self._negligible) | np.isin(points, scout.eigenvalues)
                 room = min(2 * self.depth + 30, self._deepest, scout.depth + self._spare_products())
                 depth = int(min(max(scout.depth + 2, 1.2 * scout.depth), room))
-                if not is_remote or depth <= scout.depth or self._problem.monitor.stopped:
+                is_spent = depth <= scout.depth or self._problem.monitor.stopped
+                if is_spent or (is_alarming & is_own).any():
                     return float(worst)
                 scout.deepen(depth, self._noise)
         return 0.0

@@ -1,14 +1,17 @@
 """What `trace`, `diagonal` and `funm_multiply` know about f(A), and their runs share."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from mfree.core.costs import PER_BYTE, PER_CALL
 from mfree.core.memory import allowance
 from mfree.core.monitor import Monitor
 from mfree.estimators.definiteness import Bounds, cancelled_by_shift, proven_bounds
+from mfree.estimators.formed import Cholesky
 from mfree.estimators.functions import Function, snapped
 from mfree.estimators.suspects import Survey
 from mfree.operators.algebra import shifted
@@ -51,9 +54,26 @@ class Problem:
         values = self.f(nodes)
         return values, self.f.sensitivities(nodes, values, noise)
 
-    def by_eigenpairs(self) -> tuple[np.ndarray, ...]:
-        """The eigenvectors from every column, and `on_spectrum` of their values."""
-        matrix, eps = self.A.on_host()
+    def by_cholesky(self, matrix: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray] | None:
+        """The diagonal of A⁻¹ and its rounding errors, if f is "inv" and A clearly definite."""
+        if self.f.name != "inv" or matrix.diagonal().real.min() <= 0:
+            return None
+        try:
+            lower = np.abs(Cholesky(matrix.copy(), eps, self.A.dtype).lower_inverse())
+        except ValueError:  # singular or indefinite, which is for the eigenvalues to judge
+            return None
+        size = min(float(scipy.linalg.norm(matrix.ravel("K"))), float(np.linalg.norm(matrix, 1)))
+        noise = 4 * eps * size + np.finfo(self.A.dtype).eps * self.cancelled
+        values = lower.diagonal().copy()
+        if not noise * values.sum() < 0.1:
+            return None
+        # A change of A moves an entry by at most its size times that row's squared norm.
+        lower *= math.sqrt(noise)
+        lower **= 2
+        return values, lower.sum(axis=0) + lower.sum(axis=1) + 8 * eps * values
+
+    def by_eigenpairs(self, matrix: np.ndarray, eps: float) -> tuple[np.ndarray, ...]:
+        """The eigenvectors of `A.on_host()`, and `on_spectrum` of their values."""
         eigenvalues, vectors = np.linalg.eigh(matrix)
         return vectors, *self.on_spectrum(Spectrum.normwise(eigenvalues, eps))
 

@@ -10,7 +10,7 @@ from mfree.estimators.remainder import Remainder, Ritz, eigenpairs
 from mfree.krylov.tridiagonal import Tridiagonal
 from mfree.operators.base import Operator
 
-_CELLS = 32
+_CELLS = 24
 # Values of f on a grid: at least, at most, and where it is the same at all the nodes.
 _COARSEST, _FINEST, _FOR_FLAT = 2**10, 2**14, 2**20
 _LADDER = np.append(np.geomspace(1e-6, 1e2, 32), np.geomspace(1e3, 1e15, 5))
@@ -21,15 +21,25 @@ def _beyond(nodes: np.ndarray) -> np.ndarray:
     return np.concatenate([nodes[0] - distances, nodes[-1] + distances])
 
 
+def _peaks(sizes: np.ndarray) -> np.ndarray:
+    """The row where each cell has its largest size, and each function its own."""
+    sizes = np.fmax(sizes, 0)
+    largest = sizes.max(axis=0)
+    shared = (sizes / np.where((largest > 0) & (largest < np.inf), largest, 1)).max(axis=1)
+    in_cells = shared.reshape(_CELLS, -1).argmax(axis=1)
+    return np.append(in_cells + np.arange(0, len(sizes), len(sizes) // _CELLS), sizes.argmax(0))
+
+
 def _outstanding(values: np.ndarray) -> np.ndarray:
-    """The index of the value that is farthest from its cell's chord, and each function's own."""
+    """The rows that are farthest from their cells' chords, and those about the sharpest bends."""
     cells = values.reshape(_CELLS, -1, values.shape[1])
     along = np.arange(cells.shape[1])[:, None] / (cells.shape[1] - 1)
-    offsets = np.fmax(np.abs(cells - cells[:, :1] - along * (cells[:, -1:] - cells[:, :1])), 0)
-    largest = offsets.max(axis=(0, 1))
-    shared = (offsets / np.where((largest > 0) & (largest < np.inf), largest, 1)).max(axis=2)
-    in_cells = shared.argmax(axis=1) + np.arange(0, len(values), cells.shape[1])
-    return np.append(in_cells, offsets.reshape(values.shape).argmax(axis=0))
+    offsets = cells - cells[:, :1] - along * (cells[:, -1:] - cells[:, :1])
+    bends = np.zeros(values.shape)
+    bends[1:-1] = np.abs(values[:-2] + values[2:] - 2 * values[1:-1])
+    sharpest = _peaks(bends)
+    broad = _peaks(np.abs(offsets).reshape(values.shape))
+    return np.concatenate([broad, sharpest - 1, sharpest, sharpest + 1]) % len(values)
 
 
 def _has_jumps(values: np.ndarray) -> bool:
@@ -62,13 +72,11 @@ class Survey:
         ends = np.log([max(noise, 1e-17 * scale), 1e4 * scale])
         sizes = np.exp(ends[0] + (ends[1] - ends[0]) / (count // 4) * np.arange(count // 4))
         graded = np.clip(np.concatenate([-sizes[::-1], sizes]), least, greatest)
-        self._even_values = self._f.where_defined(even)
-        found = [
-            even[_outstanding(self._even_values)],
-            graded[_outstanding(self._f.where_defined(graded))],
-            [-noise, 0, noise, *filter(math.isfinite, self._bounds)],
-        ]
-        self._landmarks = np.unique(np.concatenate(found))
+        grid = np.concatenate([even, graded])
+        values = self._f.where_defined(grid)
+        always = [-noise, 0, noise, *filter(math.isfinite, self._bounds)]
+        self._landmarks = np.unique(np.append(grid[_outstanding(values)], always))
+        self._even_values = values[:count]
         self._covered, self._count = (nodes[0] - margin, nodes[-1] + margin), count
 
     def points(
@@ -100,6 +108,7 @@ class Scout:
         self._negligible = 1e-6 / A.shape[0]  # a Gaussian has less once in a thousand times
         self._lanczos: Tridiagonal | None = None
         self._ritz: Ritz | None = None
+        self.eigenvalues = np.empty(0)  # the nodes that have converged
         self._null_radius = 0.0
         self.depth, self.points = 0, np.empty(0)
 
@@ -116,6 +125,7 @@ class Scout:
         self.depth, self._ritz = depth, Ritz(nodes, vectors[0], betas[-1] * vectors[-1], betas)
         found = nodes[vectors[0] ** 2 >= self._negligible]
         self._found, self.points = found, np.append(found, _beyond(found))
+        self.eigenvalues = nodes[np.abs(self._ritz.residuals) <= 100 * noise]
         # Where f has a pole at an eigenvalue 0, b is taken to lie in the range of A.
         is_null = snapped(found, noise, self._A.shape[0], self._dtype) == 0
         if is_null.any() and not np.isfinite(self._f.where_defined(np.zeros(1))).all():

@@ -97,8 +97,11 @@ def _of_function(problem: Problem, rng: np.random.Generator) -> Estimate:
                 interval = probing.run(count)
                 method = f"Lanczos quadrature of depth {source.depth}, {probing.describe()}"
                 return conclude(interval, probing.goal(interval.value), method, monitor)
-        spectrum, method = Spectrum.of_matrix(*A.on_host()), "exact, from every column"
-    values, errors = problem.on_spectrum(spectrum)
+        (matrix, eps), method = A.on_host(), "exact, from every column"
+        terms = problem.by_cholesky(matrix, eps)
+        values, errors = terms or problem.on_spectrum(Spectrum.of_matrix(matrix, eps))
+    else:
+        values, errors = problem.on_spectrum(spectrum)
     interval = Interval.exact(values.sum(axis=0), errors.sum(axis=0))
     goal = goal_for(interval.value, np.abs(values).sum(axis=0), monitor)
     return conclude(interval, goal, method, monitor)

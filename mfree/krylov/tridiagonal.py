@@ -7,7 +7,7 @@ from mfree.operators.base import Operator
 
 
 def _reciprocal(norms: np.ndarray) -> np.ndarray:
-    return 1 / np.where(norms > 0, norms, np.inf)
+    return 1 / (norms if np.count_nonzero(norms) == len(norms) else np.where(norms, norms, np.inf))
 
 
 class Tridiagonal:
