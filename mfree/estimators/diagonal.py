@@ -82,8 +82,8 @@ def diagonal(
         else:
             problem = Problem.pose(given, f, shift, monitor, memory)
             whole = problem.A
-            rival = problem.products_worth(forming_cost(whole, 12, monitor, problem.memory))
-            rival = 0 if whole.is_diagonal else rival
+            cost = forming_cost(whole, problem.cubes(12), monitor, problem.memory)
+            rival = 0 if whole.is_diagonal else problem.products_worth(cost)
         probing = _Probing(whole, problem, monitor, as_generator(rng), memory)
         if rival > 4 * _FIRST_PROBES * probing.depth:
             with suppress(FormingIsCheaper):

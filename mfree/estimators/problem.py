@@ -54,6 +54,10 @@ class Problem:
         values = self.f(nodes)
         return values, self.f.sensitivities(nodes, values, noise)
 
+    def cubes(self, of_eigenvalues: float) -> float:
+        """The flops over n³ that the formed matrix takes: fewer if `by_cholesky` is sure to do."""
+        return 1.0 if self.f.name == "inv" and self.bounds.low > 0 else of_eigenvalues
+
     def by_cholesky(self, matrix: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray] | None:
         """The diagonal of A⁻¹ and its rounding errors, if f is "inv" and A clearly definite."""
         if self.f.name != "inv" or matrix.diagonal().real.min() <= 0:

@@ -85,7 +85,7 @@ def trace(
 def _of_function(problem: Problem, rng: np.random.Generator) -> Estimate:
     A, monitor, method = problem.A, problem.monitor, "exact, from the known eigenvalues"
     if (spectrum := known_spectrum(A.operator)) is None:
-        rival = problem.products_worth(forming_cost(A, 6, monitor, problem.memory))
+        rival = problem.products_worth(forming_cost(A, problem.cubes(6), monitor, problem.memory))
         source, count = Quadratures(problem), first_batch(A)
         if rival > 20 * count:
             most = DEFAULT_PROBES if monitor.budget == math.inf else math.inf
