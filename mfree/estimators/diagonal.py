@@ -18,7 +18,6 @@ from mfree.core.monitor import Callback, Monitor
 from mfree.core.results import Estimate
 from mfree.estimators.deflated import deflation_pays
 from mfree.estimators.formed import FormingIsCheaper, columns_rival, forming_cost, may_form
-from mfree.estimators.functions import Problem
 from mfree.estimators.interval import (
     DEFAULT_PROBES,
     DEFAULT_PRODUCTS,
@@ -31,6 +30,7 @@ from mfree.estimators.interval import (
     require_products,
 )
 from mfree.estimators.lanczos_run import LanczosRun
+from mfree.estimators.problem import Problem
 from mfree.estimators.sources import outlying, size_and_rank
 from mfree.krylov.basis import Basis
 from mfree.operators.algebra import shifted
@@ -82,28 +82,28 @@ def diagonal(
         else:
             problem = Problem.pose(given, f, shift, monitor, memory)
             whole = problem.A
-            rival = problem.products_worth(forming_cost(whole, 12, monitor, problem.memory))
-            rival = 0 if whole.is_diagonal else rival
+            cost = forming_cost(whole, problem.cubes(12), monitor, problem.memory)
+            rival = 0 if whole.is_diagonal else problem.products_worth(cost)
         probing = _Probing(whole, problem, monitor, as_generator(rng), memory)
         if rival > 4 * _FIRST_PROBES * probing.depth:
             with suppress(FormingIsCheaper):
                 return probing.run(rival)
-        values, errors = (
-            (whole.diagonal_entries(), None) if problem is None else _by_eigenpairs(problem)
-        )
+        values, errors = (whole.diagonal_entries(), None) if problem is None else _formed(problem)
         block = whole.domain.from_host(values[:, None], probing.dtype)
         errors = None if errors is None else whole.domain.from_host(errors[:, None], _DOUBLE)
         return _exact(whole, block, errors, "exact, from every column", monitor)
 
 
-def _by_eigenpairs(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+def _formed(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """The diagonal and its rounding errors."""
     A = problem.A
     if A.is_diagonal:
         entries = A.diagonal_entries().real
         return problem.on_spectrum(Spectrum(entries, np.finfo(A.dtype).eps * np.abs(entries)))
-    vectors, values, errors = problem.by_eigenpairs()
-    eps = np.finfo(A.working_dtype(_DOUBLE)).eps
+    matrix, eps = A.on_host()
+    if found := problem.by_cholesky(matrix, eps):
+        return found
+    vectors, values, errors = problem.by_eigenpairs(matrix, eps)
     weights = np.abs(vectors) ** 2
     return weights @ values, weights @ errors + 8 * eps * np.abs(values).max()
 

@@ -15,7 +15,6 @@ from mfree.core.results import Estimate
 from mfree.estimators.deflated import DeflatedProbing
 from mfree.estimators.exchangeable import Exchange
 from mfree.estimators.formed import FormingIsCheaper, columns_rival, forming_cost
-from mfree.estimators.functions import Problem
 from mfree.estimators.interval import (
     DEFAULT_PROBES,
     DEFAULT_PRODUCTS,
@@ -27,6 +26,7 @@ from mfree.estimators.interval import (
     products_left,
     require_products,
 )
+from mfree.estimators.problem import Problem
 from mfree.estimators.sources import Products, Quadratures
 from mfree.operators.base import Operator
 from mfree.operators.entry import public
@@ -85,7 +85,7 @@ def trace(
 def _of_function(problem: Problem, rng: np.random.Generator) -> Estimate:
     A, monitor, method = problem.A, problem.monitor, "exact, from the known eigenvalues"
     if (spectrum := known_spectrum(A.operator)) is None:
-        rival = problem.products_worth(forming_cost(A, 6, monitor, problem.memory))
+        rival = problem.products_worth(forming_cost(A, problem.cubes(6), monitor, problem.memory))
         source, count = Quadratures(problem), first_batch(A)
         if rival > 20 * count:
             most = DEFAULT_PROBES if monitor.budget == math.inf else math.inf
@@ -97,8 +97,11 @@ def _of_function(problem: Problem, rng: np.random.Generator) -> Estimate:
                 interval = probing.run(count)
                 method = f"Lanczos quadrature of depth {source.depth}, {probing.describe()}"
                 return conclude(interval, probing.goal(interval.value), method, monitor)
-        spectrum, method = Spectrum.of_matrix(*A.on_host()), "exact, from every column"
-    values, errors = problem.on_spectrum(spectrum)
+        (matrix, eps), method = A.on_host(), "exact, from every column"
+        terms = problem.by_cholesky(matrix, eps)
+        values, errors = terms or problem.on_spectrum(Spectrum.of_matrix(matrix, eps))
+    else:
+        values, errors = problem.on_spectrum(spectrum)
     interval = Interval.exact(values.sum(axis=0), errors.sum(axis=0))
     goal = goal_for(interval.value, np.abs(values).sum(axis=0), monitor)
     return conclude(interval, goal, method, monitor)

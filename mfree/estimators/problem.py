@@ -1,0 +1,89 @@
+"""What `trace`, `diagonal` and `funm_multiply` know about f(A), and their runs share."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from mfree.core.costs import PER_BYTE, PER_CALL
+from mfree.core.memory import allowance
+from mfree.core.monitor import Monitor
+from mfree.estimators.definiteness import Bounds, cancelled_by_shift, proven_bounds
+from mfree.estimators.formed import Cholesky
+from mfree.estimators.functions import Function, snapped
+from mfree.estimators.suspects import Survey
+from mfree.operators.algebra import shifted
+from mfree.operators.probes import require_hermitian
+from mfree.operators.spectrum import Spectrum
+from mfree.operators.views import Counted
+
+
+@dataclass(frozen=True)
+class Problem:
+    """f(A), for a Hermitian A."""
+
+    A: Counted
+    f: Function
+    bounds: Bounds
+    monitor: Monitor
+    memory: float
+    cancelled: float
+    survey: Survey
+    seen: list[float] = field(default_factory=list)  # the extreme eigenvalues that runs have found
+
+    @classmethod
+    def pose(cls, given: Counted, f: Any, shifts: Any, monitor: Monitor, memory: Any) -> "Problem":
+        """The least shift goes into A, and the others into f."""
+        require_hermitian(given, monitor)
+        least = float(np.min(shifts))
+        A, function = shifted(given.operator, least, given.domain), Function(f, shifts - least)
+        known = proven_bounds(A), monitor, allowance(memory), cancelled_by_shift(A)
+        return cls(given.replaced(A), function, *known, Survey(function, known[0], A.shape[0]))
+
+    def products_worth(self, cost: float) -> float:
+        """The products in Lanczos runs that cost as much, with their share of the small work."""
+        n, itemsize = self.A.shape[0], self.A.dtype.itemsize
+        return cost / (self.A.cost(12) / 12 + 3 * PER_BYTE * itemsize * n + 5 * PER_CALL)
+
+    def on_spectrum(self, spectrum: Spectrum) -> tuple[np.ndarray, np.ndarray]:
+        """f of all the eigenvalues, and the rounding error of each."""
+        noise = spectrum.noise + np.finfo(self.A.dtype).eps * self.cancelled
+        nodes = snapped(spectrum.values, noise, self.A.shape[0], self.A.dtype)
+        values = self.f(nodes)
+        return values, self.f.sensitivities(nodes, values, noise)
+
+    def cubes(self, of_eigenvalues: float) -> float:
+        """The flops over n³ that the formed matrix takes: fewer if `by_cholesky` is sure to do."""
+        return 1.0 if self.f.name == "inv" and self.bounds.low > 0 else of_eigenvalues
+
+    def by_cholesky(self, matrix: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray] | None:
+        """The diagonal of A⁻¹ and its rounding errors, if f is "inv" and A clearly definite."""
+        if self.f.name != "inv" or matrix.diagonal().real.min() <= 0:
+            return None
+        try:
+            lower = np.abs(Cholesky(matrix.copy(), eps, self.A.dtype).lower_inverse())
+        except ValueError:  # singular or indefinite, which is for the eigenvalues to judge
+            return None
+        size = min(float(scipy.linalg.norm(matrix.ravel("K"))), float(np.linalg.norm(matrix, 1)))
+        noise = 4 * eps * size + np.finfo(self.A.dtype).eps * self.cancelled
+        values = lower.diagonal().copy()
+        if not noise * values.sum() < 0.1:
+            return None
+        # A change of A moves an entry by at most its size times that row's squared norm.
+        lower *= math.sqrt(noise)
+        lower **= 2
+        return values, lower.sum(axis=0) + lower.sum(axis=1) + 8 * eps * values
+
+    def by_eigenpairs(self, matrix: np.ndarray, eps: float) -> tuple[np.ndarray, ...]:
+        """The eigenvectors of `A.on_host()`, and `on_spectrum` of their values."""
+        eigenvalues, vectors = np.linalg.eigh(matrix)
+        return vectors, *self.on_spectrum(Spectrum.normwise(eigenvalues, eps))
+
+    def single_valued_dtype(self, other: np.dtype) -> np.dtype:
+        """The dtype of f(A) times vectors of dtype `other`."""
+        trial = self.f.unchecked(np.ones(2))
+        if trial.ndim != 1:
+            raise ValueError(f"{self.monitor.name} needs an f with one value for each eigenvalue")
+        return self.A.working_dtype(np.result_type(other, 1j if trial.dtype.kind == "c" else 1.0))
