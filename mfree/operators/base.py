@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
-from scipy.sparse.linalg import LinearOperator
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from mfree.backends.space import Block, Space
 from mfree.core import memory
@@ -21,6 +21,15 @@ _PANEL_ENTRIES = 1 << 22
 def _working_dtype(own: np.dtype, other: np.dtype, single: bool) -> np.dtype:
     dtype = np.promote_types(own, other)
     return np.dtype(np.complex64 if dtype.kind == "c" else np.float32) if single else dtype
+
+
+@cache
+def _scipy_takes_batches() -> bool:
+    try:
+        aslinearoperator(np.eye(2)).matvec(np.eye(2))
+    except ValueError:
+        return False
+    return True
 
 
 def real_dtype(dtype: np.dtype) -> np.dtype:
@@ -222,16 +231,34 @@ class Operator(LinearOperator):
             apply(block, out)
         return target.export(out, form)
 
+    def _as_scipy(self, x: Any, axis: int, source: Space, target: Space, apply: Any) -> Any:
+        """`_product`, but for what SciPy takes as a batch, with its vectors along that axis."""
+        shape = np.shape(x) if source.place is None else ()
+        is_batch = len(shape) > -axis and shape[axis] == source.size
+        is_own_form = shape == (source.size, 1) or source.dims in (shape, shape[:-1])
+        if not is_batch or is_own_form or not _scipy_takes_batches():
+            return self._product(x, source, target, apply)
+        vectors = np.moveaxis(source.floats(x, "x"), axis, 0)
+        images = self._product(vectors.reshape(source.size, -1), source, target, apply)
+        return np.moveaxis(images.reshape(target.size, *vectors.shape[1:]), 0, axis)
+
     def matvec(self, x: Any) -> Any:
-        """A x, for a vector or a block."""
-        return self._product(x, self.domain, self.codomain, self.apply)
+        """A x, for a vector. From SciPy 1.18 on, the shape `(..., n)` is a batch of rows."""
+        return self._as_scipy(x, -1, self.domain, self.codomain, self.apply)
 
     def rmatvec(self, x: Any) -> Any:
-        """Aᴴ x, for a vector or a block."""
-        return self._product(x, self.codomain, self.domain, self.apply_adjoint)
+        """Aᴴ x, for what `matvec` takes."""
+        return self._as_scipy(x, -1, self.codomain, self.domain, self.apply_adjoint)
 
-    matmat = _matvec = _matmat = __call__ = matvec
-    rmatmat = _rmatvec = _rmatmat = rmatvec
+    def matmat(self, x: Any) -> Any:
+        """A x, for a vector or a block of columns."""
+        return self._as_scipy(x, -2, self.domain, self.codomain, self.apply)
+
+    def rmatmat(self, x: Any) -> Any:
+        """Aᴴ x, for a vector or a block of columns."""
+        return self._as_scipy(x, -2, self.codomain, self.domain, self.apply_adjoint)
+
+    _matvec, _rmatvec, _matmat, _rmatmat, __call__ = matvec, rmatvec, matmat, rmatmat, matmat
 
     def __matmul__(self, other: Any) -> Any:
         if type(other) is not np.ndarray and (issparse(other) or hasattr(other, "matvec")):
