@@ -24,6 +24,8 @@ from mfree.operators.base import Operator, real_dtype
 _JITTED_FROM = 4
 # Columns for each thread between two returns to Python, where Ctrl-C is seen.
 _BATCH = 8
+# A `matmat` that is further than this from being linear is wrong, and not just inexact.
+_MOST_NOISE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class CallableOperator(Operator):
         # Unless told otherwise, assume the worst likely case: a dense matrix of moderate width.
         assumed = matmul_cost(codomain.size, min(domain.size, 4096), 1, 8)
         self._cost = assumed if cost is None else cost
+        self._compared: set[str] = set()
 
     def cost(self, columns: float) -> float:
         if self._forward.many:
@@ -116,6 +119,7 @@ class CallableOperator(Operator):
 
     def _apply(self, x: np.ndarray, out: np.ndarray) -> None:
         self._run(self._forward, self.domain, self.codomain, x, out)
+        self._compare_once("matmat", self._forward, self.domain, self.codomain, x, out)
 
     def _apply_adjoint(self, x: np.ndarray, out: np.ndarray) -> None:
         if self._backward is None:
@@ -124,6 +128,46 @@ class CallableOperator(Operator):
                 "or hermitian=True if it is its own adjoint"
             )
         self._run(self._backward, self.codomain, self.domain, x, out)
+        self._compare_once("rmatmat", self._backward, self.codomain, self.domain, x, out)
+
+    def _compare_once(
+        self, name: str, function: Function, source: Space, target: Space, x: Block, out: Block
+    ) -> None:
+        """Check the first product with a block by one with a mixture of its columns."""
+        if not (function.many and function.one) or x.shape[1] < 2 or name in self._compared:
+            return
+        rng, singly = np.random.default_rng(0), replace(function, many=None)
+
+        def times(function: Function, block: Block) -> Block:
+            images = target.empty(block.shape[1], block.dtype)
+            self._run(function, source, target, block, images)
+            return images
+
+        def size(block: Block) -> float:
+            return float(target.norms(block).max())
+
+        def distance(first: Block, second: Block) -> float:
+            target.update(first, 1, second, -1)
+            return size(first)
+
+        tolerance = math.sqrt(max(np.finfo(x.dtype).eps, np.finfo(self.dtype).eps))
+        mixture = rng.standard_normal((x.shape[1], 1))
+        expected = times(singly, source.combination(x, mixture))
+        if not distance(target.combination(out, mixture), expected) < tolerance * size(expected):
+            # The block may hold null vectors, or the functions be inexact. On u, v and u + v, how
+            # far each is from linear shows that.
+            u_v_sum = np.array([[1.0, 0, 1], [0, 1, 1]])
+            probes = source.combination(source.random(2, self.dtype, rng), u_v_sum)
+            one, many = times(singly, probes), times(function, probes)
+            scale, defect = max(size(one), size(many)), np.array([[1.0], [1], [-1]])
+            own, other = (size(target.combination(images, defect)) for images in (one, many))
+            noise = own + min(other, _MOST_NOISE * scale)
+            if (gap := distance(many, one)) > max(tolerance * scale, 10 * noise):
+                raise ValueError(
+                    f"{name} does not agree with {function.name}: on random vectors they differ "
+                    f"by {gap / scale:.1e} of their size"
+                )
+        self._compared.add(name)
 
     def _run(
         self, function: Function, source: Space, target: Space, x: np.ndarray, out: np.ndarray
