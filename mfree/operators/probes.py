@@ -1,18 +1,25 @@
 """Taking in a public function's operator: converting it, and probing what cannot be trusted."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfree.backends.space import Block
+from mfree.backends.space import Block, Space
 from mfree.core.monitor import Monitor
 from mfree.operators.algebra import scale
-from mfree.operators.base import Operator
+from mfree.operators.base import Operator, real_dtype
 from mfree.operators.convert import asoperator
+from mfree.operators.diagonal import DiagonalOperator
 from mfree.operators.views import Counted
 
 _LOOSEST = 1e-2  # beyond this, an unrelated adjoint could pass by chance
+# Beside their own size, small rows may carry much rounding from large ones, as in a difference.
+_AMONG_SMALL_ROWS = 1e-3
+_SAMPLED_ROWS = 64
+
+Times = Callable[[Block], Block]
 
 
 def watched(A: Any, monitor: Monitor, *, square: bool = False, **options: Any) -> Counted:
@@ -72,33 +79,90 @@ def require_adjoint(A: Operator, monitor: Monitor) -> None:
         raise ValueError(f"{fault}: a random probe is off by {mismatch:.1e} of its size")
 
 
-def _mismatch(A: Operator, adjoint_times: Any, monitor: Monitor) -> float:
-    """The relative error of an adjoint, or 0 if it is within tolerance.
+def typical_size(space: Space, column: Block) -> float:
+    """About the lower quartile of a column's nonzero magnitudes, from a sample; or infinity."""
+    rows = np.arange(0, space.size, space.size // _SAMPLED_ROWS | 1)
+    sizes = np.abs(space.rows(column, rows)[:, 0])
+    sizes.sort()
+    count = int(np.count_nonzero(sizes))
+    # A few entries may be rounding errors, so a short column gives its median.
+    return float(sizes[max(count // 4, min(count // 2, 12)) - count]) if count else math.inf
 
-    For Gaussian x and y, yᴴ(Ax) and (Aᴴy)ᴴx differ by about the error's Frobenius norm.
-    """
-    rng = np.random.default_rng(0)  # its own stream: a check must not change the result
-    x, y = (space.random(1, A.dtype, rng) for space in (A.domain, A.codomain))
-    forward, backward = A.times(x), adjoint_times(y)
-    size = max(A.codomain.norms(forward)[0], A.domain.norms(backward)[0])
-    if not math.isfinite(size):
-        raise ValueError(f"products with A overflow {A.dtype}; scale A down")
-    tolerance = size * max(math.sqrt(np.finfo(A.dtype).eps), min(monitor.rtol or 0, _LOOSEST))
-    mismatch = abs(A.codomain.dots(y, forward)[0] - A.domain.dots(backward, x)[0])
-    if mismatch <= tolerance:
-        return 0.0
 
-    def distance(first: Block, second: Block, space: Any) -> float:
-        space.update(first, 1, second, -1)
-        return space.norms(first)[0]
+def definite_diagonal(A: Operator) -> Block | None:
+    """The known diagonal, if it is all of one sign, which rounding errors would not be."""
+    if A.shape[0] != A.shape[1] or (diagonal := A.known_diagonal()) is None:
+        return None
+    lowest, highest = A.domain.extremes(diagonal)
+    return diagonal if lowest > 0 or highest < 0 else None
 
-    repeats = (
-        distance(forward, A.times(x), A.codomain),
-        distance(backward, adjoint_times(y), A.domain),
-    )
-    if max(repeats) > mismatch / 100:
+
+class _Probe(NamedTuple):
+    """For Gaussian x and y, yᴴ(Ax) and (Aᴴy)ᴴx differ by about the error's Frobenius norm."""
+
+    forward: Block
+    backward: Block
+    size: float
+    mismatch: float  # relative, and 0 if it is within tolerance
+    noise: float  # between two products with one vector, if that explains the mismatch
+
+    @classmethod
+    def of(cls, A: Operator, times: Times, adjoint_times: Times, tolerance: float) -> "_Probe":
+        rng = np.random.default_rng(0)  # its own stream: a check must not change the result
+        x, y = (space.random(1, A.dtype, rng) for space in (A.domain, A.codomain))
+        forward, backward = times(x), adjoint_times(y)
+        size = float(max(A.codomain.norms(forward)[0], A.domain.norms(backward)[0]))
+        if not math.isfinite(size):
+            raise ValueError(f"products with A overflow {A.dtype}; scale A down")
+        mismatch = abs(A.codomain.dots(y, forward)[0] - A.domain.dots(backward, x)[0])
+        if mismatch <= tolerance * size:
+            return cls(forward, backward, size, 0.0, 0.0)
+        noise = 0.0
+        repeats = (A.codomain, forward, times(x)), (A.domain, backward, adjoint_times(y))
+        for space, first, second in repeats:
+            space.update(second, 1, first, -1)
+            noise = max(noise, space.norms(second)[0])
+        return cls(
+            forward, backward, size, mismatch / size, (noise > mismatch / 100) * noise / size
+        )
+
+
+def _mismatch(A: Operator, adjoint_times: Times, monitor: Monitor) -> float:
+    """The relative error of an adjoint, or 0 if it is within tolerance."""
+    eps, excused = float(np.finfo(A.dtype).eps), min(monitor.rtol or 0, _LOOSEST)
+    tolerance = max(math.sqrt(eps), excused)
+    probe = _Probe.of(A, A.times, adjoint_times, tolerance)
+    if probe.noise:
         raise ValueError(
             "A is not deterministic: two products with one vector differ by "
-            f"{max(repeats) / size:.1e} of their size. Fix its random seed, or loosen rtol"
+            f"{probe.noise:.1e} of their size. Fix its random seed, or loosen rtol"
         )
-    return mismatch / size
+    if probe.mismatch:
+        return probe.mismatch
+
+    # A few large entries hide a fault in all the others. Then probe again, with those scaled down.
+    sides = [(A.codomain, probe.forward), (A.domain, probe.backward)]
+    if probe.size < 100 * min(typical_size(*side) * side[0].size ** 0.5 for side in sides):
+        return 0.0
+    if (diagonal := definite_diagonal(A)) is not None:
+        sides = [(A.codomain, diagonal), (A.domain, diagonal)]
+    excess = probe.size / min(typical_size(*side) * side[0].size ** 0.5 for side in sides)
+    # With no diagonal to vouch for them, the small rows may be nothing but the others' errors.
+    errors = 0.0 if diagonal is not None else max(1000 * eps, excused) * excess
+    finer = max(_AMONG_SMALL_ROWS, excused, errors)
+    if finer >= min(tolerance * excess / 10, 1):
+        return 0.0
+    left, right = (_levelling(*side, A.dtype).times for side in sides)
+    probe = _Probe.of(
+        A, lambda x: left(A.times(right(x))), lambda y: right(adjoint_times(left(y))), finer
+    )
+    return 0.0 if probe.noise else probe.mismatch
+
+
+def _levelling(space: Space, sizes: Block, dtype: np.dtype) -> Operator:
+    """Weights that, applied on both sides, bring large entries down to the typical size."""
+    double = np.dtype(np.float64)
+    ratios = space.copy(space.map("abs", sizes), double)
+    space.update(ratios, 1 / typical_size(space, sizes), space.constant(1, double), 1)
+    weights = space.map("reciprocal", space.map("sqrt", ratios))
+    return DiagonalOperator(space, space.copy(weights, real_dtype(dtype)))
