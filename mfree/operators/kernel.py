@@ -8,7 +8,7 @@ import numpy as np
 
 from mfree.backends.array_api.devices import device_of
 from mfree.backends.cpu.kernel import Points, Region, TiledKernel, entry_cost
-from mfree.backends.cpu.profiles import Profile
+from mfree.backends.cpu.profiles import FrozenFunction, Profile
 from mfree.backends.cpu.slopes import LengthscaleDerivatives
 from mfree.backends.cpu.space import CpuSpace
 from mfree.backends.radial import RADIAL_FUNCTIONS
@@ -25,7 +25,8 @@ class Kernel(Operator):
             PyTorch tensors or CuPy arrays make an operator on that device's vectors.
         Y: The points of the columns. By default `X`, which makes the matrix symmetric.
         kind: `"gaussian"`, which is `exp(−r²/2)`; `"matern12"`, `"matern32"` or `"matern52"`; or
-            your own `f(r)`, a pure function written with NumPy or `math`.
+            your own `f(r)`, a pure function written with NumPy or `math`. The variables that it
+            reads keep the values that they have now.
         lengthscale: One positive number, or one for each column of `X`.
         variance: A positive factor on every entry.
     """
@@ -51,7 +52,9 @@ class Kernel(Operator):
         dimension = self.X.shape[1]
         if self.Y.shape[1] != dimension:
             raise ValueError(f"X has {dimension} columns, but Y has {self.Y.shape[1]}")
-        self.kind = kind if callable(kind) else check_choice(kind, "kind", RADIAL_FUNCTIONS)
+        self._kind = (
+            FrozenFunction(kind) if callable(kind) else check_choice(kind, "kind", RADIAL_FUNCTIONS)
+        )
         self.lengthscale = _lengthscales(lengthscale, dimension)
         self._lengthscale_shape = np.shape(lengthscale)
         self.variance = check_real(variance, "variance")
@@ -64,12 +67,21 @@ class Kernel(Operator):
         self._by_dtype: dict[np.dtype, TiledKernel] = {}
         self._local: NearbyPoints | None = None
 
+    @property
+    def kind(self) -> str | Callable[..., Any]:
+        return self._kind if isinstance(self._kind, str) else self._kind.function
+
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            "_by_dtype": {},
-            "_local": None,
-        }  # compiled code stays in its process
+        # Compiled code stays in its process.
+        return {**super().__getstate__(), "_by_dtype": {}, "_local": None}
+
+    def _require_same_function(self) -> None:
+        if not isinstance(self._kind, str):
+            self._kind.require_unchanged()
+
+    def _profile(self, dtype: np.dtype) -> Profile:
+        self._require_same_function()
+        return Profile(self.kind, dtype)
 
     def _centre(self) -> np.ndarray:
         # The median, so that outliers do not push every other point far from the origin.
@@ -80,10 +92,12 @@ class Kernel(Operator):
             weights, centre = 1 / self.lengthscale, self._centre()
             rows = Points.prepare(self.X, centre, weights, dtype)
             columns = rows if self.hermitian else Points.prepare(self.Y, centre, weights, dtype)
-            profile = Profile(self.kind, dtype)
+            profile = self._profile(dtype)
             self._by_dtype[dtype] = TiledKernel(
                 rows, columns, weights.astype(dtype), profile, self.variance
             )
+        elif self._by_dtype[dtype].profile.calls_python:
+            self._require_same_function()
         return self._by_dtype[dtype]
 
     def _checked(self, result: np.ndarray, x: Any = 0.0) -> None:
@@ -118,9 +132,7 @@ class Kernel(Operator):
     def local(self) -> NearbyPoints | None:
         if self.hermitian and self._local is None:
             double = np.dtype(np.float64)
-            profile = (
-                self._tiled(double).profile if self.dtype == double else Profile(self.kind, double)
-            )
+            profile = self._tiled(double).profile if self.dtype == double else self._profile(double)
             points = (self.X - self._centre()) / self.lengthscale
             self._local = NearbyPoints(points, profile, self.variance)
         return self._local
@@ -144,9 +156,8 @@ class Kernel(Operator):
 
     def read_columns_at(self, points: np.ndarray, out: np.ndarray) -> None:
         """Write to a basis the columns that these points would have, if they were among `Y`."""
-        self._read(
-            Points.prepare(points, self._centre(), 1 / self.lengthscale, out.real.dtype), out
-        )
+        prepared = Points.prepare(points, self._centre(), 1 / self.lengthscale, out.real.dtype)
+        self._read(prepared, out)
 
     def _read(self, points: Points, out: np.ndarray) -> None:
         entries = out if out.dtype.kind != "c" else np.empty_like(out.real)
