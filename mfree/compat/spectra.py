@@ -1,24 +1,15 @@
 """`svds` and `eigsh`."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 from scipy.sparse.linalg import ArpackNoConvergence
 
 import mfree
 from mfree.core.checks import as_floats, check_choice, check_real
-from mfree.core.errors import NotDefiniteError
-from mfree.solvers.factorised import SparseLU, as_sparse
-from mfree.spectral.svd import resolved_svd
+from mfree.spectral.resolved import DrownedError, Found, extreme_pairs, nearest_pairs, resolved_svd
 
-_WHICH: dict[str, Any] = {
-    "LM": {"which": "magnitude"},
-    "LA": {"which": "largest"},
-    "SA": {"which": "smallest"},
-    "SM": {"near": 0},
-}
+_ENDS = {"LM": "magnitude", "LA": "largest", "SA": "smallest"}
 
 
 def _whole(value: Any, name: str, least: int) -> int:
@@ -41,17 +32,13 @@ def _options(k: int, ncv: Any, tol: Any, v0: Any, maxiter: Any, rng: Any, sizes:
 
 def _unconverged(error: mfree.ConvergenceError, rtol: float) -> ArpackNoConvergence:
     """SciPy's exception, which holds the pairs that have converged."""
-    result = error.result
-    values, V = (
-        (result.w, result.V)
-        if isinstance(result, mfree.Eigh)
-        else (result.s**2, result.Vh.conj().T)
-    )
-    sizes = np.abs(result.w if isinstance(result, mfree.Eigh) else result.s)
-    is_met = result.residuals <= max(rtol, 1024 * np.finfo(sizes.dtype).eps) * sizes
-    return ArpackNoConvergence(
-        str(error).split(" The best result")[0], values[is_met], V[:, is_met]
-    )
+    found = error.result
+    if not isinstance(error, DrownedError):
+        found, residuals = Found.of(error.result), error.result.residuals
+        sizes = np.abs(found.values)
+        found = found.take(residuals <= max(rtol, 1024 * np.finfo(sizes.dtype).eps) * sizes)
+    values = found.values if found.U is None else found.values**2
+    return ArpackNoConvergence(str(error).split(" The best result")[0], values, found.V)
 
 
 def svds(
@@ -92,12 +79,13 @@ def svds(
     return U[:, ::-1] if left else None, s[::-1], Vh[::-1] if right else None
 
 
-def _pairs(A: Any, k: int, B: Any, which: str, limits: Any) -> tuple[np.ndarray, np.ndarray]:
+def _pairs(A: Any, k: int, M: Any, which: str, limits: Any) -> Found:
+    if which == "SM":
+        return nearest_pairs(A, k, M, 0, limits)
     if which != "BE":
-        w, V = mfree.eigh(A, k, B=B, **_WHICH[which], **limits)
-        return w, V
-    ends = [_pairs(A, n, B, end, limits) for end, n in (("SA", k // 2), ("LA", k - k // 2)) if n]
-    return np.concatenate([w for w, _ in ends]), np.hstack([V for _, V in ends])
+        return extreme_pairs(A, k, M, _ENDS[which], limits)
+    high = _pairs(A, k - k // 2, M, "LA", limits)
+    return _pairs(A, k // 2, M, "SA", limits).joined(high) if k > 1 else high
 
 
 def _ranked(values: np.ndarray, k: int, which: str) -> np.ndarray:
@@ -109,7 +97,7 @@ def _ranked(values: np.ndarray, k: int, which: str) -> np.ndarray:
 
 def _shifted_pairs(
     A: Any, k: int, M: Any, sigma: float, which: str, mode: str, limits: Any
-) -> tuple[np.ndarray, np.ndarray]:
+) -> Found:
     """`which` refers to a function of the values with a pole at sigma, so ever more are found
     near it until no other could be chosen.
     """
@@ -122,73 +110,16 @@ def _shifted_pairs(
     if mode == "buckling":  # there A is the definite one
         A, M, centre = mfree.Identity(n) if M is None else M, A, 1 / sigma
     while True:
-        w, V, _ = _nearest_pairs(A, count, M, centre, limits)
+        found = nearest_pairs(A, count, M, centre, limits)
         with np.errstate(divide="ignore"):
-            moved = offset + weight / (w - centre)
+            moved = offset + weight / (found.values - centre)
         reach = np.abs(moved - offset).min() * (1 - 1e-9)
         unseen = [offset - reach, np.clip(0, offset - reach, offset + reach), offset + reach]
         chosen = _ranked(np.append(moved, unseen if count < n else []), k, which)
         if chosen.max() < count:
-            return (1 / w if mode == "buckling" else w)[chosen], V[:, chosen]
+            found = found.take(chosen)
+            return found._replace(values=1 / found.values) if mode == "buckling" else found
         count = min(2 * count, n)
-
-
-class _Found(NamedTuple):
-    w: np.ndarray
-    V: np.ndarray
-    errors: np.ndarray
-
-
-def _by_inverse(inverse: Any, k: int, M: Any, sigma: float, limits: Any) -> _Found:
-    """As ARPACK does it. The errors are then small beside the distance to sigma, not ‖A‖."""
-    inverse = mfree.asoperator(inverse)
-    A = inverse if M is None else mfree.asoperator(M) @ inverse @ mfree.asoperator(M)
-    result = mfree.eigh(A, k, B=M, which="magnitude", **limits)
-    with np.errstate(all="ignore"):
-        least = np.maximum(np.abs(result.w) - result.value_bounds, 0)
-        return _Found(sigma + 1 / result.w, result.V, 1 / least - 1 / np.abs(result.w))
-
-
-def _by_factors(A: Any, k: int, M: Any, sigma: float, limits: Any) -> _Found:
-    A = scipy.sparse.csr_array(A)
-    mass = scipy.sparse.eye_array(A.shape[0]) if M is None else scipy.sparse.csr_array(M)
-    shifted, dtype = mfree.asoperator(A - sigma * mass), mfree.asoperator(A).dtype
-    inverse = SparseLU(shifted.domain, as_sparse(shifted), "hermitian")
-    w, V, errors = _by_inverse(inverse, k, M, sigma, limits)
-    real = np.finfo(dtype).dtype  # the factors are in double precision
-    return _Found(
-        w.astype(real), V.astype(np.result_type(real, 1j if V.dtype.kind == "c" else 1)), errors
-    )
-
-
-def _directly(A: Any, k: int, M: Any, sigma: float, limits: Any) -> _Found:
-    with suppress(NotDefiniteError):
-        result = mfree.eigh(A, k, B=M, near=sigma, **limits)
-        return _Found(result.w, result.V, result.value_bounds)
-    try:  # a singular mass matrix, with sigma below the spectrum
-        result = mfree.eigh(M, k, B=mfree.asoperator(A) - sigma * mfree.asoperator(M), **limits)
-    except NotDefiniteError:
-        raise NotImplementedError("one of M and A − sigma·M must be positive definite") from None
-    return _Found(
-        sigma + 1 / result.w, result.V / np.sqrt(result.w), result.value_bounds / result.w**2
-    )
-
-
-def _nearest_pairs(A: Any, k: int, M: Any, sigma: float, limits: Any) -> _Found:
-    """Rounding beside ‖A‖ can drown them, as under a penalty, and then the inverse does better."""
-    has_entries = not any(hasattr(matrix, "matvec") for matrix in (A, M))
-    try:
-        found = _directly(A, k, M, sigma, limits)
-    except mfree.ConvergenceError:
-        if not has_entries or limits["maxiter"] is not None:
-            raise
-        return _by_factors(A, k, M, sigma, limits)
-    allowed = max(np.finfo(found.w.dtype).eps ** 0.5, limits["rtol"]) * np.abs(found.w).max()
-    if has_entries and found.errors.max() > allowed:
-        with suppress(ValueError, mfree.ConvergenceError):  # sigma may be an eigenvalue
-            other = _by_factors(A, k, M, sigma, limits)
-            return other if other.errors.max() < found.errors.max() else found
-    return found
 
 
 def eigsh(
@@ -208,7 +139,7 @@ def eigsh(
     rng: Any = None,
 ) -> Any:
     """Eigenpairs `A v = w M v` as `scipy.sparse.linalg.eigsh` returns them."""
-    check_choice(which, "which", [*_WHICH, "BE"])
+    check_choice(which, "which", [*_ENDS, "SM", "BE"])
     check_choice(mode, "mode", ["normal", "buckling", "cayley"])
     if (OPinv is not None and sigma is None) or (
         Minv is not None and (M is None or sigma is not None)
@@ -221,13 +152,14 @@ def eigsh(
     k = min(k, np.shape(A)[0])
     try:
         if sigma is None:
-            w, V = _pairs(A, k, M, which, limits)
-        elif (which, mode) == ("LM", "normal") and OPinv is not None:
-            w, V, _ = _by_inverse(OPinv, k, M, sigma, limits)
+            found = _pairs(A, k, M, which, limits)
+        elif (which, mode) == ("LM", "normal"):
+            found = nearest_pairs(A, k, M, sigma, limits, OPinv)
         else:
-            w, V = _shifted_pairs(A, k, M, sigma, which, mode, limits)
+            found = _shifted_pairs(A, k, M, sigma, which, mode, limits)
     except mfree.ConvergenceError as error:
         raise _unconverged(error, tol) from error
+    w, V = found.values, found.V
     order = np.argsort(w, kind="stable")
     if not return_eigenvectors and sigma is None:
         ranks = {"LM": np.abs(w), "SA": -w, "SM": -np.abs(w)}

@@ -60,7 +60,8 @@ class Dense(Operator):
         out[...] = self.array[:, indices]
 
     def without_offsets(self, axis: int) -> Operator:
-        return Dense(self.array - self.array.mean(axis, keepdims=True))
+        means = self.array.mean(axis, np.promote_types(self.dtype, np.float64), keepdims=True)
+        return Dense(self.array - means.astype(self.dtype))
 
 
 def _validated(matrix: Any, name: str) -> Any:

@@ -12,7 +12,16 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import validate_data
 
 import mfree
-from mfree.spectral.svd import resolved_svd
+from mfree.spectral.resolved import resolved_svd
+
+
+def _moments(X: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The columns' means and variances. Sums in float32 would lose a spread beside its offset."""
+    if not scipy.sparse.issparse(X):
+        return X.mean(0, np.float64), X.var(0, np.float64)
+    entries = X.astype(np.float64, copy=not X.has_canonical_format)
+    entries.sum_duplicates()
+    return mean_variance_axis(entries, 0)
 
 
 class PCA(sklearn.decomposition.PCA):
@@ -39,8 +48,7 @@ class PCA(sklearn.decomposition.PCA):
         if not self._is_truncated(X):
             return None
         (m, n), k = X.shape, int(self.n_components)
-        is_sparse = scipy.sparse.issparse(X)
-        self.mean_, variances = mean_variance_axis(X, 0) if is_sparse else (X.mean(0), X.var(0))
+        self.mean_, variances = (moment.astype(X.dtype) for moment in _moments(X))
         seed = self.random_state
         rng = None if seed is None else check_random_state(seed).randint(1 << 31)
         rtol = self.tol or float(np.finfo(X.dtype).eps) ** 0.6

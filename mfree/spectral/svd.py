@@ -116,19 +116,6 @@ def svd(
         return monitor.conclude(result, lambda: problem.failure(found))
 
 
-def resolved_svd(A: Any, k: int, prepare: Any = lambda A: A, **options: Any) -> tuple[Any, ...]:
-    """`svd(prepare(A))` for callers who see no bounds. An array is redone in double precision if
-    single precision's rounding beside the largest value would drown a smaller one.
-    """
-    result = svd(prepare(A), k, **options)
-    allowed = max(options.get("rtol") or 0, float(np.finfo(result.s.dtype).eps) ** 0.5)
-    is_drowned = (result.residuals > allowed * result.s).any() and result.s.dtype == np.float32
-    if not is_drowned or not hasattr(A, "astype"):
-        return tuple(result)
-    double = svd(prepare(A.astype(np.promote_types(A.dtype, np.float64))), k, **options)
-    return tuple(new.astype(old.dtype) for new, old in zip(double, result, strict=True))
-
-
 def _target(
     A: Counted, monitor: Monitor, k: Any, which: Any, near: Any, cutoff: Any, form: Any
 ) -> Target:
