@@ -16,6 +16,7 @@ DENSE_UP_TO = 3000
 _NEIGHBOURHOODS = ((64, 256), (256, 1024), (1024, 4096))
 _CHECKED, _TOLERANCE = 16, 0.005  # points, and the excess allowed in their standard deviations
 _PANEL_BYTES = 1 << 27
+_DRAW_RANK = 512  # of the part of the prior that is drawn exactly, at first
 
 
 class Posterior:
@@ -124,12 +125,36 @@ class Posterior:
                     return variances
         return self._exact_variances(points) + added
 
+    def _prior_draws(self, points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """At the observed points, and then at these.
+
+        Lanczos is slow to find a root unless it is given a shift, which stays in the draws, and the
+        posterior may be far narrower than the prior. So it gets only what a low rank leaves.
+        """
+        joint, variance = self._between(np.vstack([self.X, points])), self._kernel["variance"]
+        size = joint.shape[0]
+        rounding = 1e-13 * size**0.5 * variance  # by which the rest may be indefinite
+        sample = np.random.default_rng(0).permutation(points)[:_CHECKED]
+        narrowest = max(self._exact_variances(sample).min(), 10 * rounding)
+        most = int(min(size, max(allowance(None) // (32 * size), 1)))
+        smooth = mfree.nystrom(joint, min(_DRAW_RANK, most), oversample=0, sketch="pivoted")
+        before = variance
+        while True:
+            left = variance - smooth.eigenvalues.sum() / size  # at a point, on average
+            # A rest that falls fast is ill-conditioned, so more rank is cheaper than Lanczos.
+            if not narrowest < left < before / 8 or smooth.rank == most:
+                break
+            smooth, before = smooth.grow(min(2 * smooth.rank, most)), left
+        draws = (smooth.U * smooth.eigenvalues**0.5) @ rng.standard_normal((smooth.rank, count))
+        if left <= 10 * rounding:
+            return draws
+        # The error is white, so it must be small beside the rest too, or the draws would be rough.
+        rtol = min(_TOLERANCE * (narrowest / left) ** 0.5, 0.02)
+        shift, white = rtol**2 * left / 4 + rounding, rng.standard_normal((size, count))
+        return draws + mfree.funm_multiply(joint - smooth, "sqrt", white, shift=shift, rtol=rtol).x
+
     def deviations(self, points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draws less the mean: a draw of the prior, less what its own observations would show."""
-        n, joint = len(self.X), self._between(np.vstack([self.X, points]))
-        draws = rng.standard_normal((joint.shape[0], count))
-        # A root of the matrix itself would converge too slowly, so a trace of noise is added.
-        jitter = 1e-2 * self._noise.min()
-        prior = mfree.funm_multiply(joint, "sqrt", draws, shift=jitter, rtol=1e-4).x
-        noise = np.sqrt(self._noise - jitter)[:, None] * rng.standard_normal((n, count))
-        return prior[n:] - self._between(points, self.X) @ self._solve(prior[:n] + noise, 1e-6)
+        n, prior = len(self.X), self._prior_draws(points, count, rng)
+        noise = np.sqrt(self._noise)[:, None] * rng.standard_normal((n, count))
+        return prior[n:] - self._between(points, self.X) @ self._solve(prior[:n] + noise)

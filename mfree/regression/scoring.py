@@ -59,9 +59,8 @@ def maximise(
             # The slopes at both ends give a small gain more accurately than the values do.
             by_slopes = float((score.gradient + trial.gradient) @ step / 2)
             gain = min(max(by_slopes, gain - noise), gain + noise)
-            if (
-                length < 1
-            ):  # the information is not the Hessian: learn the difference along the step
+            # The information is not the Hessian: learn the difference along a short step.
+            if length < 1:
                 model = (score.information + trial.information) / 2 + correction
                 miss = score.gradient - trial.gradient - model @ step
                 pull = curvature @ step / (step @ curvature @ step)

@@ -41,9 +41,8 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
         return bool(noise >= _LEAST_NOISE * translation.options["variance"])
 
     def _translation(self, theta: np.ndarray | None = None) -> Translation:
-        translation = translate(
-            self.kernel_ if theta is None else self.kernel_.clone_with_theta(theta)
-        )
+        kernel = self.kernel_ if theta is None else self.kernel_.clone_with_theta(theta)
+        translation = translate(kernel)
         assert translation is not None
         return translation
 
@@ -52,12 +51,10 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
 
     def _score(self, theta: np.ndarray, rows: Any = slice(None)) -> Score | None:
         translation = self._translation(theta)
-        K, noise = (
-            mfree.Kernel(self.X_train_[rows], **translation.options),
-            self._noise(translation),
-        )
+        K = mfree.Kernel(self.X_train_[rows], **translation.options)
+        noise = self._noise(translation)
+        noise = noise[rows] if np.ptp(noise) else noise[0]
         try:
-            noise = noise[rows] if np.ptp(noise) else noise[0]
             found = mfree.gaussian_likelihood(K, self.y_train_[rows], noise=noise, progress=False)
         except NotDefiniteError:
             return None
@@ -100,7 +97,8 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
             raise ValueError(f"n_targets is {self.n_targets}, but y has {y.size // len(y)} columns")
         if np.size(self.alpha) not in (1, len(y)):
             raise ValueError(f"alpha has {np.size(self.alpha)} entries, but y has {len(y)} rows")
-        spread = y.std(axis=0)
+        y = y.astype(np.float64, copy=False)
+        spread = y.std(axis=0) * (np.ptp(y, axis=0) > 0)  # a constant's is its mean's rounding
         self._offset = y.mean(axis=0) if self.normalize_y else np.zeros(y.shape[1:])
         self._spread = np.where(self.normalize_y & (spread > 0), spread, 1.0)
         self.X_train_, self.y_train_ = X, (y - self._offset) / self._spread
@@ -116,7 +114,8 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
             self.kernel_._check_bounds_params()
         else:
             value = self.log_marginal_likelihood(self.kernel_.theta)
-        self.log_marginal_likelihood_value_, translation = value, self._translation()
+        translation = self._translation()
+        self.log_marginal_likelihood_value_, self._white = value, translation.noise
         self._posterior = Posterior(X, self.y_train_, self._noise(translation), translation.options)
         self.alpha_, self.L_ = self._posterior.weights, self._posterior.root
         return self
@@ -127,9 +126,8 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
         if theta is None or not self._is_matrix_free():
             return super().log_marginal_likelihood(theta, eval_gradient, clone_kernel)
         score = self._score(np.asarray(theta, float))
-        value, gradient = (
-            (score.value, score.gradient) if score else (-math.inf, np.zeros(len(theta)))
-        )
+        value = score.value if score else -math.inf
+        gradient = score.gradient if score else np.zeros(len(theta))
         return (value, gradient) if eval_gradient else value
 
     def _in_units_of_y(self, values: np.ndarray, power: int) -> np.ndarray:
@@ -140,7 +138,7 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         if (posterior := self._posterior) is None or (return_std and return_cov):
             return super().predict(X, return_std, return_cov)
-        X, white = validate_data(self, X, reset=False, dtype=np.float64), self._translation().noise
+        X, white = validate_data(self, X, reset=False, dtype=np.float64), self._white
         mean = posterior.mean(X) * self._spread + self._offset
         mean = mean[:, 0] if mean.shape[1:] == (1,) else mean
         if return_cov:
@@ -155,6 +153,6 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
         mean, X = self.predict(X), validate_data(self, X, reset=False, dtype=np.float64)
         rng = np.random.default_rng(check_random_state(random_state).randint(1 << 31))
         draws = self._posterior.deviations(X, mean[0].size * n_samples, rng)
-        draws += math.sqrt(self._translation().noise) * rng.standard_normal(draws.shape)
+        draws += math.sqrt(self._white) * rng.standard_normal(draws.shape)
         spread = np.reshape(self._spread, (*mean.shape[1:], 1))
         return mean[..., None] + spread * draws.reshape(*mean.shape, n_samples)

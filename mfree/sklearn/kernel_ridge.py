@@ -41,15 +41,12 @@ class KernelRidge(sklearn.kernel_ridge.KernelRidge):
             raise ValueError(
                 f"alpha has {np.size(self.alpha)} entries for {columns.shape[1]} targets"
             )
-        alphas, coefficients = (
-            np.broadcast_to(self.alpha, columns.shape[1]),
-            np.zeros(columns.shape),
-        )
+        alphas = np.broadcast_to(self.alpha, columns.shape[1])
+        coefficients = np.zeros(columns.shape)
         for alpha in np.unique(alphas):
             own = np.ix_(used, alphas == alpha)
-            coefficients[own] = mfree.solve(
-                K + mfree.Diagonal(alpha / weights[used]), columns[own]
-            ).x
+            ridge = mfree.Diagonal(alpha / weights[used])
+            coefficients[own] = mfree.solve(K + ridge, columns[own]).x
         dtype = np.float32 if points.dtype == np.float32 else np.float64
         self.dual_coef_, self.X_fit_ = coefficients.reshape(targets.shape).astype(dtype), points
         return self
