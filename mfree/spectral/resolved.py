@@ -44,19 +44,17 @@ class Found(NamedTuple):
         return cls(result.s, result.value_bounds, result.Vh.conj().T, result.U)
 
     def take(self, chosen: np.ndarray) -> "Found":
-        return Found(*(part if part is None else part[..., chosen] for part in self))
+        return Found._make(part if part is None else part[..., chosen] for part in self)
 
     def joined(self, other: "Found") -> "Found":
         parts = zip(self, other, strict=True)
-        return Found(*(a if a is None else np.concatenate([a, b], axis=-1) for a, b in parts))
+        return Found._make(a if a is None else np.concatenate([a, b], axis=-1) for a, b in parts)
 
     def in_precision_of(self, other: "Found") -> "Found":
         real = other.values.dtype
-        V, U = (
-            part if part is None else part.astype(np.result_type(real, part.dtype.type(0).item()))
-            for part in (self.V, self.U)
-        )
-        return Found(self.values.astype(real), self.errors, V, U)
+        dtype = np.result_type(real, 1j if self.V.dtype.kind == "c" else 1.0)
+        U = None if self.U is None else self.U.astype(dtype)
+        return Found(self.values.astype(real), self.errors, self.V.astype(dtype), U)
 
 
 Search = Callable[[Any, Any, Options], Found]  # of A and M
