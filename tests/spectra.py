@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from helpers import DTYPES, assert_orthonormal, hidden
+from helpers import DTYPES, FORMS, assert_orthonormal
 
 import mfree
 from mfree import gallery
@@ -45,7 +45,7 @@ def random_problem(seed, function):
     near = float(rng.choice([values[n // 3], values[n // 2], 0.6]))
     options = {"near": near} if which == "near" else {"which": str(which)}
     options |= {"rtol": rng.choice([None, None, 1e-2, 1e-4, 0]), "rng": seed}
-    wrap = [np.asarray, scipy.sparse.csr_array, hidden][rng.integers(3)]
+    wrap = FORMS[rng.integers(3)]
     return matrix, wrap(matrix), int(rng.choice([1, 2, 5, 12])), options
 
 
@@ -83,7 +83,7 @@ def _lapack_angles(values, places, residuals):
 
 
 def check_svd(result, matrix, **target):
-    """Returns the true errors of the values."""
+    """Check values, vectors, residuals and bounds. Returns the true errors of the values."""
     U, s, Vh = result
     V, eps = Vh.conj().T, np.finfo(s.dtype).eps
     matrix = matrix.astype(np.promote_types(matrix.dtype, np.float64))
@@ -110,7 +110,7 @@ def check_svd(result, matrix, **target):
 
 
 def check_eigh(result, matrix, B=None, **target):
-    """Returns the true errors of the values."""
+    """Check values, vectors, residuals and bounds. Returns the true errors of the values."""
     w, V = result
     matrix, eps = matrix.astype(np.promote_types(matrix.dtype, np.float64)), np.finfo(w.dtype).eps
     if B is not None:  # as the standard problem of L⁻¹ A L⁻ᴴ

@@ -1,11 +1,12 @@
 """What all public functions share: results, random streams, callbacks, progress, the seam."""
 
 import dataclasses
+import itertools
 import pickle
 
 import numpy as np
 import pytest
-from helpers import hidden
+from helpers import SKETCHES, hidden
 from sealed import sealed_operator
 
 import mfree
@@ -38,10 +39,13 @@ CALLS = {
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
+def as_hermitian(function):
+    return mfree.asoperator(function, shape=MATRIX.shape, dtype=float, hermitian=True)
+
+
 def answer(result):
-    return next(
-        getattr(result, n) for n in ("x", "s", "w", "value", "eigenvalues") if hasattr(result, n)
-    )
+    names = "x", "s", "w", "value", "eigenvalues"
+    return next(getattr(result, name) for name in names if hasattr(result, name))
 
 
 @each_call
@@ -61,8 +65,7 @@ def test_products_are_counted(call):
         return MATRIX @ v
 
     calls = []
-    A = mfree.asoperator(multiply, shape=MATRIX.shape, dtype=float, hermitian=True)
-    assert call(A).products == len(calls)
+    assert call(as_hermitian(multiply)).products == len(calls)
 
 
 @each_call
@@ -72,11 +75,36 @@ def test_same_call_gives_the_same_bits(call):
     assert np.array_equal(answer(call(A, rng=5)), answer(call(A, rng=np.random.default_rng(5))))
 
 
+@each_call
+def test_a_callable_may_reuse_its_buffer_or_overwrite_its_argument(call):
+    buffer = np.empty(len(MATRIX))
+
+    def reusing(v):
+        return np.matmul(MATRIX, v, out=buffer)
+
+    def overwriting(v):
+        v[:] = MATRIX @ v
+        return v
+
+    clean = answer(call(as_hermitian(lambda v: MATRIX @ v)))
+    for function in (reusing, overwriting):
+        assert np.array_equal(answer(call(as_hermitian(function))), clean)
+
+
+@each_call
+def test_nan_from_a_callable_is_an_error_that_names_it(call):
+    calls = itertools.count(1)
+
+    def flaky(v):
+        return MATRIX @ v * (np.nan if next(calls) == 5 else 1)
+
+    with pytest.raises(ValueError, match="flaky returned NaN"):
+        call(as_hermitian(flaky))
+
+
 def test_seeds_differ():
-    assert (
-        mfree.trace(hidden(MATRIX), rtol=0.1, rng=1).value
-        != mfree.trace(hidden(MATRIX), rtol=0.1, rng=2).value
-    )
+    first, second = (mfree.trace(hidden(MATRIX), rtol=0.1, rng=seed) for seed in (1, 2))
+    assert first.value != second.value
 
 
 @each_call
@@ -107,19 +135,17 @@ def test_convergence_error_pickles():
 
 def test_estimate_prints_the_digits_that_matter():
     fields = {"converged": True, "products": 0, "method": "", "history": np.zeros(0)}
-    assert (
-        repr(mfree.Estimate(value=-54892.1234, error=3.41, **fields)) == "Estimate(-54892.1 ± 3.4)"
-    )
+    estimate = mfree.Estimate(value=-54892.1234, error=3.41, **fields)
+    assert repr(estimate) == "Estimate(-54892.1 ± 3.4)"
 
 
 @each_call
 def test_algorithms_touch_vectors_only_through_the_space(call):
-    assert np.allclose(
-        answer(call(sealed_operator(MATRIX))), answer(call(hidden(MATRIX))), rtol=1e-2, atol=1e-3
-    )
+    sealed, plain = call(sealed_operator(MATRIX)), call(hidden(MATRIX))
+    assert np.allclose(answer(sealed), answer(plain), rtol=1e-2, atol=1e-3)
 
 
-@pytest.mark.parametrize("sketch", ["gaussian", "uniform", "importance", "pivoted"])
+@pytest.mark.parametrize("sketch", SKETCHES)
 def test_sketches_touch_vectors_only_through_the_space(sketch):
     A = sealed_operator(MATRIX)
     N, expected = (mfree.nystrom(M, 20, sketch=sketch).grow(30) for M in (A, hidden(MATRIX)))

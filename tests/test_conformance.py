@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg
 import scipy.ndimage
 import scipy.sparse
-from helpers import DTYPES, RADIAL, assert_close, draw, kernel_matrix
+from helpers import DTYPES, RADIAL, assert_close, cauchy, dilated, draw, kernel_matrix
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
@@ -46,10 +46,6 @@ def kernel(rng, dtype, kind="gaussian", rows=None, n=29):
     return factor * mfree.Kernel(X, Y, **options), factor * kernel_matrix(X, Y, **options)
 
 
-def cauchy(r):
-    return 1 / (1 + r**2)
-
-
 def toeplitz(rng, dtype, m=13, n=20):
     column, row = draw(rng, m, dtype), draw(rng, n, dtype)
     return mfree.Toeplitz(column, row), scipy.linalg.toeplitz(column, row)
@@ -80,9 +76,9 @@ def diagonal(rng, dtype, n=17):
 
 def low_rank(rng, dtype, n=17, symmetric=False):
     U, V = draw(rng, (n, 3), dtype), draw(rng, (n, 3), dtype)
-    return (
-        (mfree.LowRank(U), U @ U.conj().T) if symmetric else (mfree.LowRank(U, V), U @ V.conj().T)
-    )
+    if symmetric:
+        return mfree.LowRank(U), U @ U.conj().T
+    return mfree.LowRank(U, V), U @ V.conj().T
 
 
 def combined(build, *parts):
@@ -98,10 +94,6 @@ def combined(build, *parts):
 
 def adjoint(A):
     return A.H if isinstance(A, mfree.Operator) else A.conj().T
-
-
-def dilated(M):
-    return np.block([[np.zeros((len(M),) * 2), M], [M.conj().T, np.zeros((M.shape[1],) * 2)]])
 
 
 square = partial(dense, shape=(17, 17))
@@ -275,9 +267,8 @@ def test_algebra_keeps_what_is_known(rng):
 def test_algebra_with_other_matrices(rng):
     A, matrix = square(rng, np.float64)
     other = scipy.sparse.eye_array(17) * 2
-    assert_close(
-        (other @ A + matrix - A @ aslinearoperator(matrix)).toarray(), 3 * matrix - matrix @ matrix
-    )
+    mixed = other @ A + matrix - A @ aslinearoperator(matrix)
+    assert_close(mixed.toarray(), 3 * matrix - matrix @ matrix)
     assert_close(sum([A, A**2, np.float32(2) * A]).toarray(), 3 * matrix + matrix @ matrix)
     with pytest.raises(ValueError, match="cannot be added"):
         A + mfree.Identity(3)

@@ -8,7 +8,15 @@ import pytest
 import scipy.sparse
 from backend_cases import SPECTRAL_CASES, check_matrix_functions, check_spectral_case
 from devices import get, open_device, put, real_gpus
-from helpers import DTYPES, assert_close, assert_orthonormal, draw, kernel_matrix, residuals
+from helpers import (
+    DTYPES,
+    SKETCHES,
+    assert_close,
+    assert_orthonormal,
+    draw,
+    kernel_matrix,
+    residuals,
+)
 
 import mfree
 from mfree import gallery
@@ -36,9 +44,8 @@ def torch_device(request, monkeypatch):
 
 def operator(device, matrix, kind="dense"):
     if "function" not in kind:
-        return mfree.asoperator(
-            put(device, scipy.sparse.csr_array(matrix) if kind == "sparse" else matrix)
-        )
+        stored = scipy.sparse.csr_array(matrix) if kind == "sparse" else matrix
+        return mfree.asoperator(put(device, stored))
     forward, backward = put(device, matrix), put(device, matrix.conj().T)
     blocks = {"matmat": forward.__matmul__} if "block" in kind else {}
     return mfree.asoperator(
@@ -116,7 +123,7 @@ def test_spectra(device, case):
     check_spectral_case(case, there, there, back, back)
 
 
-@pytest.mark.parametrize("sketch", ["gaussian", "uniform", "importance", "pivoted"])
+@pytest.mark.parametrize("sketch", SKETCHES)
 @pytest.mark.parametrize("dtype", [np.float64, np.complex64])
 def test_nystrom(device, sketch, dtype):
     matrix = gallery.with_eigenvalues(0.6 ** np.arange(N), dtype=dtype)
@@ -206,9 +213,8 @@ def test_kernel_solve_and_logdet(rng, kernel_device, monkeypatch, kind, scale, d
     monkeypatch.setattr("mfree.backends.array_api.device_space._GPU_SPEED", 1.0)
     device, X, y = kernel_device, rng.random((2500, dimension)), rng.random(2500)
     noise = 1e-3 * (1 + rng.random(2500))
-    K = mfree.Kernel(put(device, X), kind=kind, lengthscale=scale) + mfree.Diagonal(
-        put(device, noise)
-    )
+    K = mfree.Kernel(put(device, X), kind=kind, lengthscale=scale)
+    K = K + mfree.Diagonal(put(device, noise))
     matrix = kernel_matrix(X, kind=kind, lengthscale=scale) + np.diag(noise)
     solution = mfree.solve(K, put(device, y))
     assert ("Vecchia" in solution.method) == (kind != "gaussian")

@@ -8,7 +8,6 @@ import scipy.special
 from helpers import RADIAL, assert_close, draw, kernel_matrix
 
 import mfree
-from mfree.backends.cpu import kernel as scheduling
 
 
 @pytest.mark.parametrize("kind", RADIAL)
@@ -23,10 +22,8 @@ def test_entries_of_near_repeated_and_far_points(kind, dimension, offset, rng):
     assert np.abs(entries - kernel_matrix(X, **options)).max() <= 3e-12
     assert (entries[np.arange(25), np.arange(25, 50)] == 3).all()
     single = X.astype(np.float32)
-    assert (
-        np.abs(mfree.Kernel(single, **options).toarray() - kernel_matrix(single, **options)).max()
-        <= 3e-5
-    )
+    entries = mfree.Kernel(single, **options).toarray()
+    assert np.abs(entries - kernel_matrix(single, **options)).max() <= 3e-5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -38,21 +35,6 @@ def test_products_across_tiles(dtype, m, n, columns, rng):
     x, y = draw(rng, (K.shape[1], columns), dtype), draw(rng, (m, columns), dtype)
     assert_close(K @ x, matrix @ x)
     assert_close(K.H @ y, matrix.T @ y)
-
-
-@pytest.mark.parametrize("mirror", [True, False])
-@pytest.mark.parametrize(
-    ("tiles", "workers", "most"), [(7, 1, 1000), (7, 3, 4), (40, 2, 9), (9, 1, 1)]
-)
-def test_schedules_cover_each_tile_once_without_conflicts(mirror, tiles, workers, most):
-    visits = np.zeros((tiles, tiles), int)
-    for jobs in scheduling.schedule(tiles, tiles, mirror, workers, most):
-        writers = np.zeros(tiles, int)
-        for top, bottom, left, right in jobs:
-            visits[top:bottom, left:right] += 1
-            writers[list({*range(top, bottom), *(range(left, right) if mirror else ())})] += 1
-        assert writers.max() <= 1
-    assert (visits[np.triu_indices(tiles)] == 1).all() if mirror else (visits == 1).all()
 
 
 def test_points_far_from_the_origin():

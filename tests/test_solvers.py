@@ -1,19 +1,28 @@
+"""`solve`, `pcg` and `minres`, and what `lstsq` shares with them."""
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import DTYPES, assert_close, draw, hidden, relative_error, residuals
+from helpers import (
+    DTYPES,
+    FORMS,
+    draw,
+    hidden,
+    path_laplacian,
+    relative_error,
+    residuals,
+)
 
 import mfree
 from mfree import ConvergenceError, gallery, lstsq, minres, pcg, solve
 
 SOLVERS = [solve, pcg, minres]
-WRAPS = [np.asarray, scipy.sparse.csr_array, hidden]
 MATRIX = gallery.with_eigenvalues(np.geomspace(1, 1e3, 120))
 B = np.cos(np.arange(120.0))
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_reported_residual_is_the_true_one(solver, dtype, wrap, rng):
@@ -72,7 +81,7 @@ def test_scaled_matrix(solver, dtype, scale):
     assert residuals(MATRIX, x.astype(float) * scale, B) < 1.5 * np.sqrt(np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_zero_tolerance_on_twice_the_identity(solver, wrap):
     assert np.array_equal(solver(wrap(2 * np.eye(120)), B, rtol=0).x, B / 2)
@@ -88,11 +97,10 @@ def test_each_column_meets_the_tolerance_on_its_own(solver, rng):
     assert solution.products < 2 * solution.iterations + 150  # finished columns drop out
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 def test_indefinite_matrix(wrap):
-    matrix = gallery.with_eigenvalues(
-        np.linspace(1, 50, 120) * np.where(np.arange(120) % 10, 1, -1)
-    )
+    signs = np.where(np.arange(120) % 10, 1, -1)
+    matrix = gallery.with_eigenvalues(np.linspace(1, 50, 120) * signs)
     solution = solve(wrap(matrix), B)
     assert "MINRES" in solution.method
     assert residuals(matrix, solution.x, B) < 1.5e-8
@@ -100,7 +108,7 @@ def test_indefinite_matrix(wrap):
         pcg(wrap(matrix), B)
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("nullity", [1, 40, 120])
 def test_singular_matrix(solver, wrap, nullity):
@@ -115,10 +123,10 @@ def test_singular_matrix(solver, wrap, nullity):
 @pytest.mark.parametrize("solver", [*SOLVERS, lstsq])
 @pytest.mark.parametrize("maxiter", [0, 1])
 def test_iteration_limit(solver, maxiter):
-    solution = solver(MATRIX, B, maxiter=maxiter, check=False)
+    solution = solver(hidden(MATRIX), B, maxiter=maxiter, check=False)
     assert (solution.converged, solution.iterations) == (False, maxiter)
     with pytest.raises(ConvergenceError, match="Raise maxiter"):
-        solver(MATRIX, B, maxiter=maxiter)
+        solver(hidden(MATRIX), B, maxiter=maxiter)
     assert solver(MATRIX, B, x0=np.linalg.solve(MATRIX, B), maxiter=maxiter).converged
 
 
@@ -130,19 +138,19 @@ def test_right_hand_sides_as_users_hold_them():
     for held in (b[:, None], pd.DataFrame(b), scipy.sparse.csc_array(b[:, None])):
         assert np.array_equal(solve(MATRIX, held).x, x[:, None])
     assert solve(MATRIX, np.empty((120, 0))).x.shape == (120, 0)
-    for wrap in WRAPS:
+    for wrap in FORMS:
         assert residuals(MATRIX, solve(wrap(MATRIX), b + 1j * B).x, b + 1j * B) < 1.5e-8
 
 
 def test_absolute_tolerance_and_warm_start():
-    rough = solve(MATRIX, B, rtol=0, atol=1e-3)
+    rough = solve(hidden(MATRIX), B, rtol=0, atol=1e-3)
     assert 1e-5 < np.linalg.norm(MATRIX @ rough.x - B) <= 1e-3
     cold, warm = pcg(hidden(MATRIX, cost=1), B), pcg(hidden(MATRIX, cost=1), B, x0=rough.x)
     assert warm.iterations < cold.iterations
     assert residuals(MATRIX, warm.x, B) < 1.5e-8
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("wrap", FORMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("columns", [(), (2,)])
 def test_sequence_of_shifts(solver, wrap, columns, rng):
@@ -164,65 +172,10 @@ def test_shifts_share_their_products():
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("path", [False, True])
 def test_graph_laplacian_has_its_shortest_solution(solver, wrap, path, rng):
-    links = scipy.sparse.eye_array(300, k=1) + scipy.sparse.eye_array(300, k=-1)
-    L, b = gallery.graph_laplacian(links if path else gallery.power_law_graph(300)), draw(rng, 300)
+    L = path_laplacian(300) if path else gallery.graph_laplacian(gallery.power_law_graph(300))
+    b = draw(rng, 300)
     x = solver(wrap(L), b, nullspace=np.ones(300), rtol=1e-10).x
     assert relative_error(x, np.linalg.pinv(L.toarray(), rcond=1e-12) @ b) < 1e-7
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(90, 40), (40, 90)])
-@pytest.mark.parametrize(("rank", "shift"), [(40, 0), (12, 0), (40, 0.1), (12, 0.1)])
-@pytest.mark.parametrize("wrap", [np.asarray, hidden])
-def test_least_squares(dtype, shape, rank, shift, wrap, rng):
-    matrix = gallery.with_singular_values(np.linspace(1, 6, rank), shape, dtype=dtype)
-    b, eps = draw(rng, (shape[0], 2), dtype), np.finfo(dtype).eps
-    stacked = np.vstack([matrix, shift**0.5 * np.eye(shape[1])])
-    expected = np.linalg.lstsq(stacked, np.pad(b, [(0, shape[1]), (0, 0)]), rcond=1e-4)[0]
-    solution = lstsq(wrap(matrix), b, shift=shift)
-    assert solution.x.dtype == dtype
-    assert relative_error(solution.x, expected) < 50 * np.sqrt(eps)
-    assert np.allclose(solution.residual, residuals(matrix, solution.x, b), atol=100 * eps)
-
-
-def test_least_squares_is_more_accurate_than_the_normal_equations(rng):
-    matrix, x = gallery.with_singular_values(np.geomspace(1e-6, 1, 30), (200, 30)), draw(rng, 30)
-    normal = np.linalg.solve(matrix.T @ matrix, matrix.T @ (matrix @ x))
-    assert (
-        relative_error(lstsq(matrix, matrix @ x, rtol=1e-14).x, x)
-        < 1e-8
-        < relative_error(normal, x)
-    )
-
-
-def test_ridge_path(rng):
-    matrix, b = gallery.with_singular_values(0.9 ** np.arange(80), (150, 80)), draw(rng, 150)
-    shifts = np.geomspace(1e-4, 1, 10)
-    solution = lstsq(hidden(matrix), b, shift=shifts, rtol=1e-11)
-    for x, shift in zip(solution.x, shifts, strict=True):
-        assert (
-            relative_error(x, np.linalg.solve(matrix.T @ matrix + shift * np.eye(80), matrix.T @ b))
-            < 1e-6
-        )
-    assert solution.products < 250
-
-
-@pytest.mark.parametrize("wrap", WRAPS)
-@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
-def test_inverse(wrap, dtype, rng):
-    matrix = gallery.with_eigenvalues(np.linspace(-3.1, 20, 60), dtype=dtype)
-    inverse, b = mfree.Inverse(wrap(matrix), shift=1), draw(rng, (60, 2), dtype)
-    assert (inverse.dtype, inverse.hermitian) == (dtype, True)
-    assert residuals(matrix + np.eye(60), inverse @ b, b).max() < 1.1 * np.sqrt(np.finfo(dtype).eps)
-
-
-def test_inverse_of_a_general_sparse_matrix(rng):
-    matrix = gallery.laplacian((9, 9)) + 1j * scipy.sparse.eye_array(81, k=3)
-    inverse = mfree.Inverse(matrix)
-    assert_close(inverse.toarray(), np.linalg.inv(matrix.toarray()))
-    assert_close(inverse.H.toarray(), np.linalg.inv(matrix.toarray()).conj().T)
-    with pytest.raises(ValueError, match="needs a Hermitian A"):
-        mfree.Inverse(matrix.toarray())
 
 
 @pytest.mark.parametrize(
@@ -250,17 +203,6 @@ def test_bad_arguments(arguments, message):
         solve(**{"A": MATRIX, "b": B, **arguments})
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, hidden])
-@pytest.mark.parametrize(
-    ("dtype", "scale"), [(np.float32, 1e4), (np.float64, 1e9), (np.float64, 1e12)]
-)
-def test_least_squares_fits_small_columns_beside_a_large_one(dtype, scale, wrap, rng):
-    columns = draw(rng, (200, 3))
-    b = columns.sum(axis=1) + 0.1 * draw(rng, 200)
-    x = lstsq(wrap((columns * [scale, 1, 1]).astype(dtype)), b.astype(dtype)).x
-    assert relative_error(x * [scale, 1, 1], np.linalg.lstsq(columns, b)[0]) < 0.01
-
-
 def test_slow_callable_is_finished_by_reorthogonalising(rng):
     matrix, b = gallery.with_eigenvalues(np.geomspace(1e-8, 1, 600)), draw(rng, 600)
     solution = solve(matrix.dot, b)
@@ -269,28 +211,10 @@ def test_slow_callable_is_finished_by_reorthogonalising(rng):
 
 
 def test_failure_on_a_singular_matrix_keeps_a_sane_result(rng):
-    L = 0.1 * gallery.graph_laplacian(
-        -scipy.sparse.triu(gallery.laplacian(600), 1)
-        - scipy.sparse.tril(gallery.laplacian(600), -1)
-    )
+    L = 0.1 * path_laplacian(600)
     with pytest.raises(ConvergenceError, match="singular") as caught:
         solve(L, draw(rng, 600))
     assert caught.value.result.residual <= 1
-
-
-def test_inverse_of_sums_with_complex_and_transposed_terms():
-    L, identity = mfree.asoperator(gallery.laplacian(30)), mfree.Identity(30)
-    skew = mfree.asoperator(scipy.sparse.eye_array(30, k=1) * (1 + 2j))
-    ramp = mfree.Diagonal(1j * np.arange(1, 31))
-    for A in (
-        L + 1j * identity,
-        L + ramp,
-        ramp,
-        1j * L + identity,
-        skew.T + L,
-        (skew + 3 * identity).H,
-    ):
-        assert_close(mfree.Inverse(A).toarray(), np.linalg.inv(A.toarray()), 1e4)
 
 
 def test_minres_drops_an_automatic_factor_that_an_indefinite_matrix_lacks():

@@ -1,3 +1,5 @@
+"""Operators made from dense and sparse arrays."""
+
 import io
 
 import numpy as np
@@ -27,12 +29,29 @@ def test_uneven_rows_at_every_panel_width(dtype, rng):
     matrix.data = draw(rng, matrix.nnz, dtype)
     A = asoperator(matrix)
     for columns in (1, 2, 3, 5, 8, 17, 21, 33, 43, 70):
-        x, y = (
-            draw(rng, (35_000, columns), dtype),
-            np.asfortranarray(draw(rng, (34_000, columns), dtype)),
-        )
+        x = draw(rng, (35_000, columns), dtype)
+        y = np.asfortranarray(draw(rng, (34_000, columns), dtype))
         assert_close(A @ x, matrix @ x)
         assert_close(A.H @ y, matrix.conj().T @ y)
+
+
+@pytest.mark.parametrize("rows", [1027, 2999, 33_001])
+@pytest.mark.parametrize(("stored", "dtype"), ["dd", "df", "ff"])
+def test_slicing_changes_no_bits_and_spreads_no_nan(rows, stored, dtype, rng):
+    lengths = np.where(
+        rng.random(rows) < 0.02, 150 + np.arange(rows) % 90, rng.integers(40, size=rows)
+    )
+    entries = draw(rng, lengths.sum(), np.dtype(stored)), rng.integers(rows, size=lengths.sum())
+    matrix = scipy.sparse.csr_array((*entries, np.append(0, lengths.cumsum())), (rows, rows))
+    A, x = asoperator(matrix), draw(rng, (rows, 1), np.dtype(dtype))
+    first, out = A.times(x), np.empty_like(x)
+    assert_close(first, (matrix.astype(float) @ x).astype(dtype))
+    forms = {A.apply_and_dot(x, out)[0] for _ in range(10)}
+    assert A._rows._slices.starts.size
+    assert len(forms) == 1
+    assert np.array_equal(out, first)
+    x[0] = np.nan
+    assert np.array_equal(np.isnan(A.times(x)), np.isnan(matrix @ x))
 
 
 def test_values_are_narrowed_only_where_that_is_exact(rng):
@@ -72,14 +91,31 @@ def test_index_out_of_range(form, index):
 @pytest.mark.filterwarnings("ignore:The default value for `spmatrix`")  # from SciPy 1.18 on
 def test_what_mmread_returns(symmetry, form, rng):
     M = rng.integers(-5, 5, (4, 4))
-    matrix = {"general": M, "symmetric": M + M.T, "skew-symmetric": M - M.T}.get(
-        symmetry, M + M.T + 1j * (M - M.T)
-    )
+    matrix = {
+        "general": M,
+        "symmetric": M + M.T,
+        "skew-symmetric": M - M.T,
+        "hermitian": M + M.T + 1j * (M - M.T),
+    }[symmetry]
     file = io.BytesIO()
     scipy.io.mmwrite(file, form(matrix), symmetry=symmetry)
-    assert np.array_equal(
-        asoperator(scipy.io.mmread(io.BytesIO(file.getvalue()))).toarray(), matrix
-    )
+    read = scipy.io.mmread(io.BytesIO(file.getvalue()))
+    assert np.array_equal(asoperator(read).toarray(), matrix)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("coordinate pattern general\n2 3 2\n1 3\n2 1", [[0, 0, 1], [1, 0, 0]]),
+        ("coordinate pattern symmetric\n2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
+        ("coordinate real symmetric\n2 2 2\n2 1 -0.5\n2 2 1e3", [[0, -0.5], [-0.5, 1e3]]),
+        ("array real general\n2 2\n0.5\n1\n2\n3", [[0.5, 2], [1, 3]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The default value for `spmatrix`")
+def test_pattern_and_real_files(text, expected):
+    read = scipy.io.mmread(io.BytesIO(f"%%MatrixMarket matrix {text}\n".encode()))
+    assert np.array_equal(asoperator(read).toarray(), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

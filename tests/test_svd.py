@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import assert_close, assert_orthonormal, draw, hidden, kernel_matrix
+from helpers import FORMS, assert_close, assert_orthonormal, draw, hidden, kernel_matrix
 from spectra import check_svd, run_problem
 
 import mfree
@@ -9,7 +9,7 @@ from mfree import gallery, svd
 
 DECAYING = 0.8 ** np.arange(90)
 GRADED = 10.0 ** -np.arange(0, 16, 2)
-each_form = pytest.mark.parametrize("wrap", [np.asarray, scipy.sparse.csr_array, hidden])
+each_form = pytest.mark.parametrize("wrap", FORMS)
 
 
 def test_bounds_hold_and_are_tight_on_known_spectra(searching_at_length, times):
@@ -147,10 +147,8 @@ def test_nystrom_is_taken_as_the_start_of_a_kernel():
 def test_nystrom_preconditions_small_values(searching):
     values = np.concatenate([np.geomspace(1e3, 2, 60), np.linspace(2, 1, 438), [0.9, 0.8]])
     A = hidden(gallery.with_singular_values(values, (600, 500)))
-    plain, helped = (
-        svd(A, 2, which="smallest", start=start)
-        for start in (None, mfree.nystrom(mfree.Gram(A), 80))
-    )
+    plain = svd(A, 2, which="smallest")
+    helped = svd(A, 2, which="smallest", start=mfree.nystrom(mfree.Gram(A), 80))
     assert np.allclose([plain.s, helped.s], [0.9, 0.8], rtol=1e-10)
     assert helped.products < plain.products / 2
 
@@ -172,6 +170,7 @@ def test_scaled_matrix(dtype, scale, target, either_way):
     matrix = (scale * gallery.with_singular_values(0.95 ** np.arange(60), (70, 60))).astype(dtype)
     target = {"near": 0.5 * scale} if "near" in target else target
     result = svd(scipy.sparse.csr_array(matrix), 4, **target)
+    assert result.U.dtype == result.s.dtype == result.Vh.dtype == dtype
     assert (result.value_bounds < 1e-3 * result.s).all()
     check_svd(result, matrix, **target)
 
@@ -186,7 +185,7 @@ def test_a_start_that_misses_the_largest_value_is_corrected(searching):
     assert np.allclose(svd(matrix, 3, start=np.eye(90)[:, 1:4]).s, DECAYING[:3])
 
 
-def test_an_unfinished_run_claims_no_bounds(rng):
+def test_an_unfinished_run_claims_no_bounds():
     with pytest.raises(mfree.ConvergenceError, match="Raise maxiter") as caught:
         svd(gallery.laplacian(2000), 3, maxiter=10)
     assert caught.value.result.U.shape == (2000, 3)

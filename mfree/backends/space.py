@@ -121,6 +121,11 @@ class Space(ABC):
         self.put_rows(block, np.arange(self.size), values)
         return block
 
+    def basis_from_host(self, values: np.ndarray, dtype: np.dtype) -> Block:
+        basis = self.basis(values.shape[1], dtype)
+        self.put_rows(basis, np.arange(self.size), values)
+        return basis
+
     # Copying and selecting
 
     @abstractmethod
@@ -221,6 +226,11 @@ class Space(ABC):
         self.combine(basis, weights, out)
         return out
 
+    def rotate(self, basis: Block, weights: np.ndarray) -> None:
+        """Overwrite a basis's first columns with basis @ weights."""
+        self.combine(basis, weights, out := self.basis(weights.shape[1], basis.dtype))
+        self.assign(basis[:, : weights.shape[1]], out)
+
     def project_out(self, basis: Block, block: Block) -> np.ndarray:
         """Subtract the block's part along an orthonormal basis, and return its coefficients."""
         coefficients = self.inner(basis, block)
@@ -242,6 +252,10 @@ class Space(ABC):
     @abstractmethod
     def advance(self, x: Block, r: Block, alpha: np.ndarray, p: Block, q: Block) -> np.ndarray:
         """x += alpha · p and r −= alpha · q in one pass. Returns the squared norms of r."""
+
+    def deplete(self, r: Block, alpha: np.ndarray, q: Block) -> np.ndarray:
+        """r −= alpha · q. Returns the squared norms of r."""
+        return self.recur(r, np.ones(1), q, -alpha, q, np.zeros(1))
 
     def recur(
         self, y: Block, beta: np.ndarray, x: Block, alpha: np.ndarray, z: Block, gamma: np.ndarray

@@ -16,7 +16,7 @@ import numpy as np
 from numba.core.registry import CPUDispatcher
 
 import mfree.backends.cpu.elementary  # noqa: F401  (teaches packs `exp` and `sqrt`)
-from mfree.backends.cpu import jit
+from mfree.backends.cpu import compiler, jit
 from mfree.backends.cpu.pointers import at, call
 from mfree.backends.cpu.simd import load, store, width, zero_registers
 from mfree.backends.radial import RADIAL_FUNCTIONS
@@ -89,7 +89,7 @@ def _frozen(function: Any, known: dict[str, Any], callers: tuple[Any, ...] = ())
             values[name] = value.copy()
         elif isinstance(value, CPUDispatcher) and value.py_func not in callers:
             # It would read its own globals anew for each type of argument.
-            values[name] = jit.user_function(_frozen(value.py_func, {}, callers))
+            values[name] = compiler.user_function(_frozen(value.py_func, {}, callers))
     cells = tuple(
         types.CellType(values.pop(f"cell {place}")) if f"cell {place}" in values else cell
         for place, cell in enumerate(function.__closure__ or ())
@@ -145,9 +145,9 @@ def _compile(function: Callable[..., Any], dtype: np.dtype) -> Any:
     for loop in (_over_packs, _over_scalars):
         # A failure here only means a slower route, on which a real fault raises as itself.
         with suppress(Exception):
-            of_distance = jit.user_function(function)
-            of_squared = jit.user_function(lambda s: of_distance(math.sqrt(s)))  # noqa: B023
-            return jit.callback(loop(of_squared), signature)
+            of_distance = compiler.user_function(function)
+            of_squared = compiler.user_function(lambda s: of_distance(math.sqrt(s)))  # noqa: B023
+            return compiler.callback(loop(of_squared), signature)
     return None
 
 

@@ -13,6 +13,7 @@ from mfree.core.checks import as_floats
 from mfree.core.costs import PER_BYTE
 
 _ONE = np.ones(1)
+_PANEL_BYTES = 1 << 22
 
 
 def _workers(block: np.ndarray, passes: int) -> int:
@@ -22,6 +23,11 @@ def _workers(block: np.ndarray, passes: int) -> int:
 
 def _double(array: np.ndarray) -> np.ndarray:
     return array.astype(np.promote_types(array.dtype, np.float64), copy=False)
+
+
+def _widened(basis: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A basis may be stored in a lower precision, but BLAS does not mix them."""
+    return basis if basis.dtype == other.dtype else basis.astype(np.result_type(basis, other))
 
 
 class CpuSpace(Space):
@@ -123,7 +129,7 @@ class CpuSpace(Space):
     def inner(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         if skinny.suits(left, right):
             return skinny.inner(left, right)
-        return _double(blas.product(left, right, adjoint=True))
+        return _double(blas.product(_widened(left, right), right, adjoint=True))
 
     def combine(
         self,
@@ -135,18 +141,28 @@ class CpuSpace(Space):
     ) -> None:
         if beta in (0, 1) and skinny.suits(basis, out):
             return skinny.combine(basis, alpha * weights, out, beta == 1)
-        blas.matmul(basis, weights.astype(out.dtype, copy=False), out, alpha, beta)
+        blas.matmul(_widened(basis, out), weights.astype(out.dtype, copy=False), out, alpha, beta)
+
+    def rotate(self, basis: np.ndarray, weights: np.ndarray) -> None:
+        # By panels of rows, so that the result needs no memory of its own, and stays in cache.
+        step, kept = max(_PANEL_BYTES // (basis.shape[1] * basis.itemsize), 4096), weights.shape[1]
+        spare = np.empty((min(step, len(basis)), kept), basis.dtype, order="F")
+        for top in range(0, len(basis), step):
+            panel = basis[top : top + step]
+            self.combine(panel, weights, spare[: len(panel)])
+            panel[:, :kept] = spare[: len(panel)]
 
     def scale(self, block: np.ndarray, factors: Any) -> None:
-        if block.real.itemsize == 8:
-            if block.size > 4096 and block.shape[1] > 1 and np.ndim(factors) and block.flags.carray:
-                return self.update(block, factors, block, 0)  # NumPy is slow along short rows
-            block *= factors
-            return
         factors = np.asarray(factors)
         # A factor may leave float32's range although the scaled block does not.
-        fits = np.all(np.abs(np.frexp(np.abs(factors))[1]) < 120)
-        block *= factors.astype(block.dtype) if fits else factors
+        if block.dtype.char in "fF" and not all(
+            1e-36 < abs(factor) < 1e36 or not factor for factor in factors.ravel().tolist()
+        ):
+            block *= factors
+        elif block.size > 4096 and block.flags.carray and factors.dtype == np.float64:
+            vectors.scale(_workers(block, 2), block, factors.ravel())
+        else:
+            block *= factors.astype(block.dtype, casting="same_kind")
 
     def centre(self, block: np.ndarray) -> None:
         centring.centre(block)
