@@ -75,12 +75,12 @@ def best_time(
 ) -> tuple[float, Any]:
     """The least time over the calls that fit a small budget, and the result.
 
-    With `warm` there are at least two calls, and four short ones: the first pay for compilation,
-    and for memory that the system has not handed out before.
+    With `warm` there are two calls, four short ones, or one very long one: the first pay for
+    compilation, and for memory that the system has not handed out before.
     """
     time.sleep(PAUSE)
     best, spent, calls = math.inf, 0.0, 0
-    while calls <= (3 * warm if best < 1 else warm) or spent < budget:
+    while calls <= (3 * warm if best < 1 else warm and best < 20) or spent < budget:
         start = time.perf_counter()
         result = call()
         elapsed = time.perf_counter() - start

@@ -255,6 +255,7 @@ def test_estimates(kind):
     ("kind", "scale", "dimension", "noise"),
     [("gaussian", 0.3, 2, 0), ("matern32", 0.05, 2, 1), ("matern12", 0.3, 6, 0)],
 )
+@pytest.mark.usefixtures("unformed")
 def test_a_kernel_gets_the_preconditioner_of_a_single_process(rng, kind, scale, dimension, noise):
     n, rows = 2500, own(2500)
     X, y, options = rng.random((n, dimension)), rng.random(n), {"kind": kind, "lengthscale": scale}

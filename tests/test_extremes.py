@@ -104,7 +104,7 @@ def test_values_that_products_cannot_show_raise():
     [lambda A: A, lambda A: A.astype(np.float32), sla.aslinearoperator, in_single_precision_only],
 )
 def test_true_zeros_come_back_without_factors(wrap, monkeypatch):
-    monkeypatch.delattr("mfree.spectral.resolved.SparseLU")
+    monkeypatch.delattr("mfree.resolved.factors.SparseLU")
     L = MESH - scipy.sparse.diags_array(MESH.sum(axis=1))
     w = compat.eigsh(wrap(scipy.sparse.block_diag([L, L], "csr")), 3, which="SA")[0]
     assert np.allclose(w, [0, 0, 2 - 2 * math.cos(math.pi / 30)], rtol=0, atol=1e-6)

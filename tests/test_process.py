@@ -110,11 +110,10 @@ def test_the_caller_does_the_parts_of_helpers_that_never_come(monkeypatch, rng):
 
 
 def test_an_exception_in_any_worker_is_raised():
-    @jit.parallel_uncached
-    def loop(worker, workers, size):
+    def part(worker, workers, size):
         return np.zeros(size if worker == workers - 1 else 1).size
 
-    workers = workers_for(1e12)
+    loop, workers = jit.parallel(part, cache=False), workers_for(1e12)
     with pytest.raises(RuntimeError, match="memory"):
         loop(workers, 1 << 58)
     assert loop(workers, 5) == workers + 4

@@ -7,7 +7,8 @@ from scipy.sparse.linalg import ArpackNoConvergence
 
 import mfree
 from mfree.core.checks import as_floats, check_choice, check_real
-from mfree.spectral.resolved import DrownedError, Found, extreme_pairs, nearest_pairs, resolved_svd
+from mfree.resolved.found import DrownedError, Found
+from mfree.resolved.searches import extreme_pairs, nearest_pairs, resolved_svd
 
 _ENDS = {"LM": "magnitude", "LA": "largest", "SA": "smallest"}
 

@@ -19,7 +19,7 @@ from mfree.operators.views import Counted
 _PROBES, _POWER = 6, 4
 # With probability 0.9999, the probes hold at least this squared weight of any one direction.
 _LEAST_WEIGHT = float(scipy.special.chdtri(_PROBES, 0.9999))
-_COPIES = 3  # the factor, the eigenvectors, and room to orthonormalise them
+_COPIES = 3  # the factor, the eigenvectors, and the blocks that are being absorbed
 
 
 def remainder_bound(A: Operator, basis: Block, weights: Any, rng: np.random.Generator) -> float:
@@ -136,15 +136,15 @@ class Builder:
         noise = 2 * np.finfo(factor.dtype).eps * squares.max(initial=0)
         kept = np.flatnonzero(squares > max(factor.nu, noise))[::-1]
         count, total = len(kept), max(len(kept), at_least)
-        rough = space.basis(count, factor.dtype)
+        self.basis, self.values = space.basis(total, factor.dtype), np.zeros(total)
+        rough = self.basis[:, :count]
         space.combine(factor.columns, rotation[:, kept] / np.sqrt(squares[kept]), rough)
         # Going through FᴴF costs the small pairs their orthogonality. A Cholesky pass in descending
         # order restores it, and leaves the large ones as they are.
         root, failed_at = scipy.linalg.get_lapack_funcs("potrf", [rotation])(space.gram(rough))
-        count = failed_at - 1 if failed_at else count
-        inverse = scipy.linalg.solve_triangular(root[:count, :count], np.eye(count))
-        self.basis, self.values = space.basis(total, factor.dtype), np.zeros(total)
-        space.combine(rough[:, :count], inverse, self.basis[:, :count])
+        if count := failed_at - 1 if failed_at else count:
+            inverse = scipy.linalg.solve_triangular(root[:count, :count], np.eye(count))
+            space.rotate(rough[:, :count], inverse)
         self.values[:count] = squares[kept[:count]] - factor.nu
         if count < total:
             filler = space.random(total - count, factor.dtype, self._rng)

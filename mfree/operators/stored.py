@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from mfree.backends.cpu import blas, symmetric
+from mfree.backends.cpu import blas, skinny, symmetric
 from mfree.backends.cpu.space import CpuSpace
 from mfree.backends.cpu.sparse import CompressedRows, product_cost
 from mfree.core.checks import check_array, check_finite, floating_dtype
@@ -33,7 +33,8 @@ class Dense(Operator):
         return self._by_dtype[dtype]
 
     def _apply(self, x: np.ndarray, out: np.ndarray) -> None:
-        blas.matmul(self._in(x.dtype), x, out)
+        if not skinny.multiply(matrix := self._in(x.dtype), x, out):
+            blas.matmul(matrix, x, out)
 
     def apply_and_dot(self, x: np.ndarray, out: np.ndarray) -> np.ndarray:
         if not symmetric.suits(self.array, x):
@@ -42,7 +43,8 @@ class Dense(Operator):
         return self.domain.dots(x, out)
 
     def _apply_adjoint(self, x: np.ndarray, out: np.ndarray) -> None:
-        blas.matmul(self._in(x.dtype), x, out, adjoint=True)
+        if not skinny.multiply((matrix := self._in(x.dtype)).T, x, out):
+            blas.matmul(matrix, x, out, adjoint=True)
 
     def cost(self, columns: float) -> float:
         return matmul_cost(self.shape[0], self.shape[1], columns, self.dtype.itemsize)

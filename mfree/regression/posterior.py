@@ -50,6 +50,13 @@ class Posterior:
             self._preconditioner = solution.preconditioner
         return solution.x
 
+    def exact_likelihood(self, y: np.ndarray) -> float | None:
+        """The log marginal likelihood of its observations, if a dense factor is at hand."""
+        if self.root is None:
+            return None
+        logdet = np.log(2 * np.pi * self.root.diagonal() ** 2).sum()
+        return -float((y * self.weights).sum() + y.size // len(y) * logdet) / 2
+
     def _panels(self, points: np.ndarray) -> Iterator[np.ndarray]:
         """The covariances with the observed points, for a few new ones at a time."""
         step = max(1, _PANEL_BYTES // (8 * len(self.X)) // (4 if self.root is None else 1))

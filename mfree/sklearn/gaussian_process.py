@@ -102,7 +102,7 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
         self._offset = y.mean(axis=0) if self.normalize_y else np.zeros(y.shape[1:])
         self._spread = np.where(self.normalize_y & (spread > 0), spread, 1.0)
         self.X_train_, self.y_train_ = X, (y - self._offset) / self._spread
-        self.kernel_ = clone(self.kernel)
+        self.kernel_, value = clone(self.kernel), None
         if self.optimizer is not None and self.kernel_.n_dims:
             low, high = self.kernel_.bounds.T
             if self.n_restarts_optimizer and not np.isfinite([low, high]).all():
@@ -112,11 +112,11 @@ class GaussianProcessRegressor(sklearn.gaussian_process.GaussianProcessRegressor
             ends = map(self._climb, [self.kernel_.theta, *starts])
             self.kernel_.theta, value = max(ends, key=lambda end: end[1])
             self.kernel_._check_bounds_params()
-        else:
-            value = self.log_marginal_likelihood(self.kernel_.theta)
         translation = self._translation()
-        self.log_marginal_likelihood_value_, self._white = value, translation.noise
         self._posterior = Posterior(X, self.y_train_, self._noise(translation), translation.options)
+        if value is None and (value := self._posterior.exact_likelihood(self.y_train_)) is None:
+            value = self.log_marginal_likelihood(self.kernel_.theta)
+        self.log_marginal_likelihood_value_, self._white = value, translation.noise
         self.alpha_, self.L_ = self._posterior.weights, self._posterior.root
         return self
 

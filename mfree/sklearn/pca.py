@@ -12,7 +12,7 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import validate_data
 
 import mfree
-from mfree.spectral.resolved import resolved_svd
+from mfree.resolved.searches import resolved_svd
 
 
 def _moments(X: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -19,11 +19,11 @@ class Contest:
     drop_in: Callable[[], Any] | None = None
 
     def run(self, is_long: bool) -> Row:
-        seconds, answer = best_time(self.ours, warm=not is_long)
+        seconds, answer = best_time(self.ours)
         row = Row(seconds)
         others = {"compat": self.drop_in} if self.drop_in and not is_long else {}
         for name, call in (others | self.peers).items():
-            row.race(name, call, lambda theirs: self.is_right(theirs, answer), warm=seconds < 0.1)
+            row.race(name, call, lambda theirs: self.is_right(theirs, answer))
         timed = {name: row.peers.pop(name) for name in self.peers if name in row.peers}
         if timed:
             best = min(timed, key=timed.get)

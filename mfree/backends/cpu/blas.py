@@ -11,9 +11,10 @@ from mfree.backends.cpu.pointers import call
 from mfree.backends.cpu.threads import serial_blas, workers_for
 from mfree.core.costs import matmul_cost
 
-_PLAIN, _TRANSPOSED, _ADJOINT = map(ord, "NTC")
+_PLAIN, _TRANSPOSED, _ADJOINT, _UPPER = map(ord, "NTCU")
 # Fortran takes every argument by reference. These mark the ones that are pointers already.
 _GEMM_POINTERS = np.isin(np.arange(13), (5, 6, 8, 10, 11))
+_SYRK_POINTERS = np.isin(np.arange(11), (4, 5, 7, 8))  # it ignores an eleventh
 _GEMV_POINTERS = np.isin(np.arange(11), (3, 4, 6, 8, 9))
 
 
@@ -136,6 +137,23 @@ def matmul(
         out -= a @ b
     else:
         out[...] = alpha * (a @ b) + (beta * out if beta else 0)
+
+
+def gram(basis: np.ndarray) -> np.ndarray:
+    """basisᴴ basis in double precision, for a column-major basis, at half the cost of a product."""
+    (rows, count), is_complex = basis.shape, basis.dtype.kind == "c"
+    workers = max(1, min(workers_for(rows * count**2 / 4), rows // count))
+    parts = np.zeros((workers, count, count), basis.dtype)
+    scalars, step = np.array([1, 0], basis.dtype), _fortran_view(basis)[1]
+    one, zero, calls = scalars.ctypes.data, scalars[1:].ctypes.data, []
+    for part, panel in zip(parts, np.array_split(basis, workers), strict=True):
+        shape = _UPPER, _ADJOINT if is_complex else _TRANSPOSED, count, len(panel)
+        calls.append((*shape, one, panel.ctypes.data, step, zero, part.ctypes.data, count, 0))
+    address = routine("herk" if is_complex else "syrk", basis.dtype)
+    with serial_blas:
+        _call_each(workers, address, np.array(calls, np.int64), _SYRK_POINTERS)
+    upper = parts.sum(axis=0, dtype=np.promote_types(basis.dtype, np.float64)).T
+    return upper + np.triu(upper, 1).conj().T
 
 
 def product(a: np.ndarray, b: np.ndarray, *, adjoint: bool = False) -> np.ndarray:

@@ -7,7 +7,7 @@ from mfree.backends.cpu.compiler import compiled, helper, inline, renamed, seria
 from mfree.backends.cpu.pool import pool
 from mfree.backends.cpu.workers import for_each_worker
 
-__all__ = ["helper", "inline", "parallel", "parallel_uncached", "serial", "share"]
+__all__ = ["helper", "inline", "parallel", "serial", "share"]
 
 # Each loop has a copy of `_enter` with its own `_loop`. A closure would never hit the disk cache.
 _loop: Any = None
@@ -34,11 +34,6 @@ def parallel(function: Callable[..., Any], *, cache: bool = True) -> Callable[..
             lock.release()
 
     return run
-
-
-def parallel_uncached(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`parallel` for a loop that takes a user's function, which can never hit the disk cache."""
-    return parallel(function, cache=False)
 
 
 @inline

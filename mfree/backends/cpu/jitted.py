@@ -1,6 +1,7 @@
 """Running a user's Numba-jitted matvec over many columns, with no Python in between."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,31 +38,29 @@ def _copied(source: Any, buffer: Any) -> Any:
     return buffer
 
 
-@jit.parallel_uncached
-def _returning(
-    worker: int, workers: int, function: Any, args: Any, xs: Any, outs: Any, done: Any
-) -> None:
-    first, last = jit.share(len(xs), worker, workers)
-    size, vector = outs[0].size, np.empty(xs.shape[1:], xs.dtype)
-    for j in range(first, last):
-        result = np.asarray(function(_copied(xs[j], vector), *args)).ravel()
-        if result.size == size:
-            target = at(outs, j * size)
-            for i in range(size):
-                target[i] = result[i]
+@lru_cache(maxsize=64)
+def _loop_over(function: Any, writes_out: bool) -> Callable[..., Any]:
+    def returning(worker: int, workers: int, args: Any, xs: Any, outs: Any, done: Any) -> None:
+        first, last = jit.share(len(xs), worker, workers)
+        size, vector = outs[0].size, np.empty(xs.shape[1:], xs.dtype)
+        for j in range(first, last):
+            result = np.asarray(function(_copied(xs[j], vector), *args)).ravel()
+            if result.size == size:
+                target = at(outs, j * size)
+                for i in range(size):
+                    target[i] = result[i]
+                done[j] = True
+
+    def writing(worker: int, workers: int, args: Any, xs: Any, outs: Any, done: Any) -> None:
+        first, last = jit.share(len(xs), worker, workers)
+        vector = np.empty(xs.shape[1:], xs.dtype)
+        for j in range(first, last):
+            outs[j].fill(0)
+            function(_copied(xs[j], vector), outs[j], *args)
             done[j] = True
 
-
-@jit.parallel_uncached
-def _writing(
-    worker: int, workers: int, function: Any, args: Any, xs: Any, outs: Any, done: Any
-) -> None:
-    first, last = jit.share(len(xs), worker, workers)
-    vector = np.empty(xs.shape[1:], xs.dtype)
-    for j in range(first, last):
-        outs[j].fill(0)
-        function(_copied(xs[j], vector), outs[j], *args)
-        done[j] = True
+    # A loop around a user's function can never hit the disk cache.
+    return jit.parallel(writing if writes_out else returning, cache=False)
 
 
 def call_on_rows(
@@ -74,7 +73,7 @@ def call_on_rows(
     """
     done = np.zeros(len(xs), bool)
     try:
-        (_writing if out else _returning)(workers, function, args, xs, outs, done)
+        _loop_over(function, out)(workers, args, xs, outs, done)
     except Exception:
         if done.all():
             raise

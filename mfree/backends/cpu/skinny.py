@@ -13,7 +13,7 @@ from mfree.backends.cpu.pointers import at
 from mfree.backends.cpu.simd import lane_sum, zero_elements
 from mfree.backends.cpu.threads import workers_for
 
-_WIDEST = 8
+WIDEST = 16
 _CHUNK = 512
 
 
@@ -113,7 +113,7 @@ def _combine(
 def suits(basis: np.ndarray, thin: np.ndarray) -> bool:
     """Complex sums do not vectorise, and NumPy starts a small product sooner."""
     return (
-        thin.shape[1] <= _WIDEST
+        thin.shape[1] <= WIDEST
         and basis.size * thin.shape[1] >= 8192
         and basis.flags.f_contiguous
         and thin.flags.forc
@@ -132,6 +132,19 @@ def _memory(thin: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
 
 def _workers(basis: np.ndarray, thin: np.ndarray) -> int:
     return workers_for(basis.nbytes * (2 + thin.shape[1]) / 3)
+
+
+def multiply(matrix: np.ndarray, x: np.ndarray, out: np.ndarray) -> bool:
+    """out = matrix @ x, for either order. Returns False, with nothing done, if BLAS is faster."""
+    is_by_rows = matrix.flags.c_contiguous
+    basis, thin = (matrix.T, x) if is_by_rows else (matrix, out)
+    if x.shape[1] == 1 or not suits(basis, thin) or len(basis) < 256 * _workers(basis, thin):
+        return False
+    if is_by_rows:
+        out[...] = inner(basis, x)
+    else:
+        combine(basis, x, out, False)
+    return True
 
 
 def inner(basis: np.ndarray, thin: np.ndarray) -> np.ndarray:

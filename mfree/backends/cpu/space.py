@@ -131,6 +131,12 @@ class CpuSpace(Space):
             return skinny.inner(left, right)
         return _double(blas.product(_widened(left, right), right, adjoint=True))
 
+    def gram(self, basis: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+        count, done = basis.shape[1], 0 if known is None else len(known)
+        if 2 * done < count and count - done > skinny.WIDEST and self.is_basis(basis):
+            return blas.gram(basis)
+        return super().gram(basis, known)
+
     def combine(
         self,
         basis: np.ndarray,
