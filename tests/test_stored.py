@@ -47,11 +47,23 @@ def test_slicing_changes_no_bits_and_spreads_no_nan(rows, stored, dtype, rng):
     first, out = A.times(x), np.empty_like(x)
     assert_close(first, (matrix.astype(float) @ x).astype(dtype))
     forms = {A.apply_and_dot(x, out)[0] for _ in range(10)}
-    assert A._rows._slices.starts.size
+    assert A._rows._slices[5].size
     assert len(forms) == 1
     assert np.array_equal(out, first)
     x[0] = np.nan
     assert np.array_equal(np.isnan(A.times(x)), np.isnan(matrix @ x))
+
+
+@pytest.mark.parametrize("form", ["csr", "csc"])
+def test_a_sparse_matrix_is_known_to_be_hermitian_only_if_it_is(form, rng):
+    for _ in range(300):
+        half = draw(rng, (5, 5), complex) * (rng.random((5, 5)) < 0.3)
+        matrix = half + half.conj().T
+        matrix[tuple(rng.integers(5, size=2))] *= rng.choice([1, 0, 1j, 1 + 1e-15])
+        A = asoperator(scipy.sparse.coo_array(matrix).asformat(form))
+        assert A.is_surely_hermitian() == np.array_equal(matrix, matrix.conj().T)
+        assert np.allclose(A.H @ np.eye(5), matrix.conj().T, 0, 1e-14)
+        assert np.allclose(A @ np.eye(5), matrix, 0, 1e-14)
 
 
 def test_values_are_narrowed_only_where_that_is_exact(rng):

@@ -93,6 +93,9 @@ class _Derived(Composite):
     def column_cost(self) -> float:
         return self.operator.column_cost()
 
+    def is_surely_hermitian(self) -> bool:
+        return not self.scalar.imag and self.operator.is_surely_hermitian()
+
 
 class Conjugate(_Derived):
     def _apply(self, x: Block, out: Block) -> None:

@@ -89,6 +89,10 @@ class Operator(LinearOperator):
 
     # What a subclass may know
 
+    def is_surely_hermitian(self) -> bool:
+        """Whether that needs no probe."""
+        return self.hermitian and self.trusted
+
     def known_diagonal(self) -> Block | None:
         """A new block with the diagonal of a square operator, if it takes no products."""
         return None

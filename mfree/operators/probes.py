@@ -62,7 +62,7 @@ def normalised(A: Counted, least: float = 0.0) -> tuple[Counted, float, float]:
 
 
 def is_hermitian(A: Operator, monitor: Monitor) -> bool:
-    return (A.hermitian and A.trusted) or not _mismatch(A, A.times, monitor)
+    return A.is_surely_hermitian() or not _mismatch(A, A.times, monitor)
 
 
 def require_hermitian(A: Operator, monitor: Monitor) -> None:

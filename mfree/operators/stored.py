@@ -140,6 +140,9 @@ class Sparse(Operator):
     def column_cost(self) -> float:
         return PER_BYTE * self.dtype.itemsize * self.shape[0]
 
+    def is_surely_hermitian(self) -> bool:
+        return (self._rows if self.matrix.format == "csr" else self._adjoint_rows).is_own_adjoint
+
     def known_diagonal(self) -> np.ndarray:
         return self.matrix.diagonal()[:, None]
 

@@ -35,6 +35,9 @@ class View(Operator):
     def column_cost(self) -> float:
         return self.operator.column_cost()
 
+    def is_surely_hermitian(self) -> bool:
+        return super().is_surely_hermitian() or self.operator.is_surely_hermitian()
+
     def known_diagonal(self) -> Block | None:
         return self.operator.known_diagonal()
 

@@ -5,7 +5,7 @@ length, and every four are interleaved as one *slice*, padded with zeros. Long a
 where they are. A row is added up in the same order either way, so slicing changes no bits.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,15 +17,9 @@ from mfree.backends.cpu.simd import gather, lane_sum, load, scatter, zero_double
 LONG = 160
 _HEIGHT = 4
 
-
-class Slices(NamedTuple):
-    """With no `starts`, the matrix is yet to be sliced."""
-
-    window: int
-    order: np.ndarray  # each window's rows from its top, the sliced ones first
-    starts: np.ndarray  # of each slice
-    columns: np.ndarray
-    values: np.ndarray
+# The matrix's starts, columns and values; the window; each window's rows from its top, the sliced
+# ones first; and the slices' starts, columns and values. Numba takes in a flat tuple fastest.
+Slices: TypeAlias = tuple[Any, ...]
 
 
 @jit.inline
@@ -66,14 +60,15 @@ def _sort(worker: int, workers: int, starts: Any, window: int, order: Any, sizes
 
 
 @jit.parallel
-def _interleave(worker: int, workers: int, matrix: Any, slices: Slices) -> None:
-    bounds, columns, values = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
-    first, last = _windows_of(matrix[0], slices.window, worker, workers)
-    for top in range(first, last, slices.window):
-        for place in range(top, min(top + slices.window, slices.order.size)):
-            row, edges = top + np.intp(slices.order[place]), at(slices.starts, place // _HEIGHT)
+def _interleave(worker: int, workers: int, slices: Slices) -> None:
+    bounds, columns, values = at(slices[0], 0), at(slices[1], 0), at(slices[2], 0)
+    window, order, starts, sliced_columns, sliced_values = slices[3:]
+    first, last = _windows_of(slices[0], window, worker, workers)
+    for top in range(first, last, window):
+        for place in range(top, min(top + window, order.size)):
+            row, edges = top + np.intp(order[place]), at(starts, place // _HEIGHT)
             start, length, own = np.intp(bounds[row]), _length(bounds, row), place % _HEIGHT
-            to_columns, to_values = at(slices.columns, edges[0]), at(slices.values, edges[0])
+            to_columns, to_values = at(sliced_columns, edges[0]), at(sliced_values, edges[0])
             # Padding repeats a column of the row, so that a NaN elsewhere does not reach it.
             padding = columns[start if length else 0]
             for j in range((edges[1] - edges[0]) // _HEIGHT):
@@ -106,12 +101,12 @@ def _add_slices(count: int, order: Any, edges: Any, entries: Any, x: Any, out: A
 
 
 @jit.parallel
-def times_vector(worker: int, workers: int, matrix: Any, slices: Slices, x: Any, out: Any) -> float:
+def times_vector(worker: int, workers: int, slices: Slices, x: Any, out: Any) -> float:
     """Also returns xᵀ out for a square matrix, which costs next to nothing here."""
-    bounds, columns, values = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
-    window, order, edges = slices.window, at(slices.order, 0), at(slices.starts, 0)
-    entries, is_sliced = (at(slices.columns, 0), at(slices.values, 0)), slices.starts.size > 0
-    first, last = _windows_of(matrix[0], window, worker, workers)
+    bounds, columns, values = at(slices[0], 0), at(slices[1], 0), at(slices[2], 0)
+    window, order, edges = slices[3], at(slices[4], 0), at(slices[5], 0)
+    entries, is_sliced = (at(slices[6], 0), at(slices[7], 0)), slices[5].size > 0
+    first, last = _windows_of(slices[0], window, worker, workers)
     step, vector, form = window if window > 1 else max(last - first, 1), at(x, 0), 0.0
     for top in range(first, last, step):
         count, result, own = min(step, last - top), at(out, top), at(bounds, top)
@@ -134,7 +129,7 @@ def times_vector(worker: int, workers: int, matrix: Any, slices: Slices, x: Any,
 
 def unsliced(matrix: Any, window: int) -> Slices:
     """A window of one row is for a matrix that will never be sliced."""
-    return Slices(window, np.empty(0, np.uint16), np.empty(0, np.intp), matrix[1], matrix[2])
+    return *matrix, window, np.empty(0, np.uint16), np.empty(0, np.intp), *matrix[1:]
 
 
 def sliced(workers: int, matrix: Any, window: int) -> Slices:
@@ -143,8 +138,7 @@ def sliced(workers: int, matrix: Any, window: int) -> Slices:
     order, edges = np.empty(_HEIGHT * count, np.uint16), np.zeros(count + 1, np.intp)
     _sort(workers, starts, window, order, edges[1:])
     size = np.cumsum(edges, out=edges)[-1]
-    slices = Slices(
-        window, order, edges, np.empty(size, columns.dtype), np.empty(size, values.dtype)
-    )
-    _interleave(workers, matrix, slices)
+    entries = np.empty(size, columns.dtype), np.empty(size, values.dtype)
+    slices = *matrix, window, order, edges, *entries
+    _interleave(workers, slices)
     return slices

@@ -13,10 +13,10 @@ from mfree.backends.cpu.threads import workers_for
 from mfree.backends.cpu.vectors import real_product
 from mfree.core.memory import allowance
 
-# Above this many entries a matrix streams from memory, where fewer bytes mean less time.
+# Above this many entries a matrix streams from memory, and above an eighth from the last cache.
 _OUT_OF_CACHE = 1 << 20
 _WINDOW = 1024
-# Slicing costs about three products, so a call that only probes the matrix is spared it.
+# Slicing costs about three products, so a matrix that is hardly used is spared it.
 _PRODUCTS_BEFORE_SLICING = 6
 
 
@@ -115,7 +115,7 @@ def plain(array: np.ndarray, dtype: Any = None) -> np.ndarray:
 
 def _narrowed(values: np.ndarray) -> np.ndarray:
     """Large float64 data in float32, where that loses nothing: counts, patterns, stencils."""
-    if values.dtype != np.float64 or values.size < _OUT_OF_CACHE:
+    if values.dtype != np.float64 or values.size < _OUT_OF_CACHE // 8:
         return values
     with np.errstate(over="ignore"):
         sample = values[:: values.size // 256]
@@ -147,6 +147,23 @@ def _scatter_rows(
             own[columns[p]] = place + 1
 
 
+@jit.serial
+def _mirrors_itself(matrix: Any, cursors: Any) -> bool:
+    """In sorted rows, each entry above the diagonal has its image next in line in another row."""
+    bounds, columns, entries = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
+    unmatched = at(cursors, 0)
+    for row in range(cursors.size - 1):
+        for p in range(np.intp(unmatched[row]), np.intp(bounds[row + 1])):
+            column = np.intp(columns[p])
+            image = p if column == row else np.intp(unmatched[column])
+            if column < row or image == bounds[column + 1] or columns[image] != row:
+                return False
+            if entries[image] != np.conj(entries[p]):
+                return False
+            unmatched[column] = image + 1
+    return True
+
+
 def _index_type(size: int) -> np.dtype:
     return np.promote_types(np.min_scalar_type(size - 1), np.uint16)
 
@@ -158,8 +175,9 @@ class CompressedRows:
         self._arrays = starts, indices, values
         self._size, self._columns = (int(starts[-1]), len(starts) - 1), columns
         self._vector_cost = product_cost(*self._size, 1, 8)
-        self._slices, self._products = slices.unsliced(self._arrays, self._window()), 0
+        self._slices, self._products = slices.unsliced(self._arrays, self._window), 0
 
+    @cached_property
     def _window(self) -> int:
         entries, rows = self._size
         # With few rows the processor learns their branches, and long ones have few to miss.
@@ -182,7 +200,15 @@ class CompressedRows:
         )
         return cls(starts, indices, _narrowed(plain(matrix.data)), columns)
 
+    @cached_property
+    def is_own_adjoint(self) -> bool:
+        """Exactly. Rows that are not sorted may hide it."""
+        is_square = self._size[1] == self._columns
+        return is_square and _mirrors_itself(self._arrays, self._arrays[0].copy())
+
     def adjoint(self) -> "CompressedRows":
+        if self.is_own_adjoint:
+            return self
         (entries, rows), (starts, _, values) = self._size, self._arrays
         workers = max(1, min(workers_for(self._vector_cost), entries // self._columns))
         counts = np.zeros((workers, self._columns), starts.dtype)
@@ -198,9 +224,9 @@ class CompressedRows:
         if x.dtype.kind == "c":
             return _complex_times_vector(workers, self._arrays, x, out)
         self._products += 1
-        if self._products == _PRODUCTS_BEFORE_SLICING and self._slices.window > 1:
-            self._slices = slices.sliced(workers, self._arrays, self._slices.window)
-        return slices.times_vector(workers, self._arrays, self._slices, x, out)
+        if self._products == _PRODUCTS_BEFORE_SLICING and self._window > 1:
+            self._slices = slices.sliced(workers, self._arrays, self._window)
+        return slices.times_vector(workers, self._slices, x, out)
 
     def multiply(self, x: np.ndarray, out: np.ndarray) -> None:
         if x.shape[1] == 1:

@@ -41,26 +41,30 @@ def _repeated(coefficients: Any, length: int, like: Any) -> Any:
 
 
 @jit.helper
-def _fold(run: Any, totals: Any) -> None:
+def _fold(run: Any, totals: Any) -> float:
+    """Add a run up by columns. Returns the first column's total."""
     if totals.size == 1:
         total = 0.0
         for j in range(run.size):
             total += run[j]
-        totals[0] += total
-        return
+        totals[0] = total
+        return total
     for start in range(0, run.size, totals.size):
         for j in range(totals.size):
             totals[j] += run[start + j]
+    return totals[0]
 
 
-def _summing(function: Callable[..., None]) -> Callable[..., np.ndarray]:
+def _summing(function: Callable[..., float]) -> Callable[..., np.ndarray]:
     """`jit.parallel` for a loop that adds a sum for each column to `partial[worker]`."""
     loop = jit.parallel(function)
 
     def run(workers: int, block: np.ndarray, *arguments: Any) -> np.ndarray:
         partial = np.zeros((workers, block.shape[1]))
-        loop(workers, partial, block, *arguments)
-        return partial[0] if workers == 1 else np.add.reduce(partial)
+        first = loop(workers, partial, block, *arguments)
+        if workers > 1:
+            partial[0] = first if partial.size == workers else np.add.reduce(partial)
+        return partial[0]
 
     return run
 
@@ -71,14 +75,14 @@ def real_product(x: Any, y: Any) -> float:
 
 
 @_summing
-def dots(worker: int, workers: int, partial: Any, x: Any, y: Any) -> None:
+def dots(worker: int, workers: int, partial: Any, x: Any, y: Any) -> float:
     first, last, run = _flat_share(x, worker, workers)
     sums = np.zeros(run)
     for start in range(first, last, run):
         xs, ys = at(x, start), at(y, start)
         for j in range(min(run, last - start)):
             sums[j] += real_product(xs[j], ys[j])
-    _fold(sums, partial[worker])
+    return _fold(sums, partial[worker])
 
 
 @jit.parallel
@@ -104,7 +108,7 @@ def scale(worker: int, workers: int, y: Any, beta: Any) -> None:
 @_summing
 def advance(
     worker: int, workers: int, partial: Any, x: Any, r: Any, alpha: Any, p: Any, q: Any
-) -> None:
+) -> float:
     first, last, run = _flat_share(x, worker, workers)
     alphas, sums = _repeated(alpha, run, x), np.zeros(run)
     for start in range(first, last, run):
@@ -115,7 +119,7 @@ def advance(
             residual = rs[j] - alphas[j] * qs[j]
             rs[j] = residual
             sums[j] += real_product(residual, residual)
-    _fold(sums, partial[worker])
+    return _fold(sums, partial[worker])
 
 
 @_summing
@@ -129,7 +133,7 @@ def recur(
     alpha: Any,
     z: Any,
     gamma: Any,
-) -> None:
+) -> float:
     first, last, run = _flat_share(y, worker, workers)
     betas, alphas = _repeated(beta, run, y), _repeated(alpha, run, y)
     gammas, sums = _repeated(gamma, run, y), np.zeros(run)
@@ -139,11 +143,11 @@ def recur(
             ys[j] = betas[j] * ys[j] + alphas[j] * xs[j] + gammas[j] * zs[j]
         for j in range(min(run, last - start)):
             sums[j] += real_product(ys[j], ys[j])
-    _fold(sums, partial[worker])
+    return _fold(sums, partial[worker])
 
 
 @_summing
-def weigh(worker: int, workers: int, partial: Any, x: Any, weights: Any, out: Any) -> None:
+def weigh(worker: int, workers: int, partial: Any, x: Any, weights: Any, out: Any) -> float:
     rows, columns = x.shape
     first, last = jit.share(rows, worker, workers)
     sums = np.zeros(_RUN if columns == 1 else columns)
@@ -161,7 +165,7 @@ def weigh(worker: int, workers: int, partial: Any, x: Any, weights: Any, out: An
                 value = weight * xs[j]
                 sums[j] += real_product(xs[j], value)
                 outs[j] = value
-    _fold(sums, partial[worker])
+    return _fold(sums, partial[worker])
 
 
 @jit.parallel
