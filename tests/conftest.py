@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mfree.preconditioners.lowrank_plan import LowRankPlan
+from mfree.preconditioners.direct_plan import DirectPlan
 from mfree.spectral.problem import Problem
 
 settings.register_profile(
@@ -35,7 +35,7 @@ def searching_at_length(monkeypatch):
 @pytest.fixture
 def unformed(monkeypatch):
     """Small systems would otherwise get a dense factor, and leave the other plans untested."""
-    monkeypatch.setattr(LowRankPlan, "_price_dense", lambda plan: np.inf)
+    monkeypatch.setattr(DirectPlan, "_price_dense", lambda plan: np.inf)
 
 
 @pytest.fixture(params=["defaults", "searching"])

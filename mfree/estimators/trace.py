@@ -35,6 +35,8 @@ from mfree.operators.spectrum import Spectrum, known_spectrum
 
 _FIRST_PROBES = 24
 _MOST_EXCHANGED = 512
+# Where the spectrum falls fast, a wrong choice of XTrace costs ten times the error.
+_XTRACE_MARGIN = 1.5
 
 
 @public
@@ -174,7 +176,7 @@ def _exchanged(
             projected = half_width(exchange.projected_spread(), count)
             doublings = math.log2(1 + min(pending, capacity - count) / count)
             otherwise = min(c.interval.sampling * c.gain**doublings for c in candidates)
-            if projected < otherwise and (projected <= goal or spare < 1):
+            if _XTRACE_MARGIN * projected < otherwise and (projected <= goal or spare < 1):
                 exchange.multiply_range()
                 continue
         more = max(min(interval.more_needed(goal), count // 2), 8)

@@ -18,14 +18,13 @@ from mfree.backends.cpu.vectors import is_finite
 from mfree.backends.space import Block, Space
 from mfree.core.checks import as_floats
 from mfree.core.costs import PER_CALL, matmul_cost
+from mfree.operators.agreement import disagreement
 from mfree.operators.base import Operator, real_dtype
 
 # Fewer columns than this do not repay compiling a loop around a jitted function.
 _JITTED_FROM = 4
 # Columns for each thread between two returns to Python, where Ctrl-C is seen.
 _BATCH = 8
-# A `matmat` that is further than this from being linear is wrong, and not just inexact.
-_MOST_NOISE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -136,37 +135,18 @@ class CallableOperator(Operator):
         """Check the first product with a block by one with a mixture of its columns."""
         if not (function.many and function.one) or x.shape[1] < 2 or name in self._compared:
             return
-        rng, singly = np.random.default_rng(0), replace(function, many=None)
 
         def times(function: Function, block: Block) -> Block:
             images = target.empty(block.shape[1], block.dtype)
             self._run(function, source, target, block, images)
             return images
 
-        def size(block: Block) -> float:
-            return float(target.norms(block).max())
-
-        def distance(first: Block, second: Block) -> float:
-            target.update(first, 1, second, -1)
-            return size(first)
-
-        tolerance = math.sqrt(max(np.finfo(x.dtype).eps, np.finfo(self.dtype).eps))
-        mixture = rng.standard_normal((x.shape[1], 1))
-        expected = times(singly, source.combination(x, mixture))
-        if not distance(target.combination(out, mixture), expected) < tolerance * size(expected):
-            # The block may hold null vectors, or the functions be inexact. On u, v and u + v, how
-            # far each is from linear shows that.
-            u_v_sum = np.array([[1.0, 0, 1], [0, 1, 1]])
-            probes = source.combination(source.random(2, self.dtype, rng), u_v_sum)
-            one, many = times(singly, probes), times(function, probes)
-            scale, defect = max(size(one), size(many)), np.array([[1.0], [1], [-1]])
-            own, other = (size(target.combination(images, defect)) for images in (one, many))
-            noise = own + min(other, _MOST_NOISE * scale)
-            if (gap := distance(many, one)) > max(tolerance * scale, 10 * noise):
-                raise ValueError(
-                    f"{name} does not agree with {function.name}: on random vectors they differ "
-                    f"by {gap / scale:.1e} of their size"
-                )
+        singly, together = partial(times, replace(function, many=None)), partial(times, function)
+        if gap := disagreement(singly, together, source, target, self.dtype, x, out):
+            raise ValueError(
+                f"{name} does not agree with {function.name}: on random vectors they differ "
+                f"by {gap:.1e} of their size"
+            )
         self._compared.add(name)
 
     def _run(

@@ -5,7 +5,6 @@ were `1 + level(E)/μ`. The level falls with the rank at a rate that the last co
 """
 
 import math
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,17 +15,11 @@ from mfree.core.errors import NotDefiniteError
 from mfree.lowrank.factor import Factor
 from mfree.lowrank.sketches import GaussianSketch, Sketch, cheapest_sketch
 from mfree.lowrank.woodbury import Woodbury, WoodburyPath, rounding_floor
-from mfree.operators.algebra import shifted
-from mfree.operators.base import Operator, real_dtype
 from mfree.operators.terms import Terms
 from mfree.operators.views import Counted
-from mfree.preconditioners.circulant import CirculantInverse, nearby_eigenvalues
-from mfree.preconditioners.dense_factor import DenseCholesky, factor_cost, factor_dtype
+from mfree.preconditioners.direct_plan import DirectPlan
 from mfree.preconditioners.jacobi import Jacobi
-from mfree.preconditioners.plan import AutomaticPlan, Job, Outlook
-
-# A circulant does not repay its products where its eigenvalues vary by less than this factor.
-_FLAT_SYMBOL = 10
+from mfree.preconditioners.plan import Job, Outlook
 
 
 def _nystrom(factor: Factor, rest: Terms, more: float) -> Woodbury:
@@ -36,20 +29,11 @@ def _nystrom(factor: Factor, rest: Terms, more: float) -> Woodbury:
     return Woodbury(space, factor.columns, Jacobi(space, terms.diagonal_part(factor.dtype)), name)
 
 
-def _dense(A: Operator, stored: np.dtype, dtype: np.dtype, more: float) -> DenseCholesky:
-    return DenseCholesky(shifted(A, more, A.domain), stored, dtype)
-
-
-class LowRankPlan(AutomaticPlan):
+class LowRankPlan(DirectPlan):
     _PILOT = 32
-    # A dense factor is taken at once if it costs less than this many iterations.
-    _FEW_ITERATIONS = 15
 
     def __init__(self, job: Job, terms: Terms, shifts: int = 1) -> None:
-        super().__init__(job, terms)
-        self._copies = shifts
-        self._is_final = self._had_circulant = False
-        self._built = 0.0  # the cost of all set-up so far
+        super().__init__(job, terms, shifts)
         self._rest = Counted(terms.rest(), job.monitor)
         self._n = n = terms.space.size
         self._kind = cheapest_sketch(self._rest, min(n, 128))
@@ -61,24 +45,8 @@ class LowRankPlan(AutomaticPlan):
         self._is_hopeless = self._capacity < min(n, 16)
         self._least = max(terms.least_shift(), 0)  # what the model takes for μ
         self._level = math.inf  # of what the present preconditioner leaves
-        self._dense_cost = self._price_dense()
-        is_small = self._dense_cost < self._FEW_ITERATIONS * job.iteration_cost()
-        if not (is_small and self._adopt_dense()):
-            self._adopt_circulant(is_averaged=False)
 
     # Predictions
-
-    def _price_dense(self) -> float:
-        """Of a dense factor for each shift, and the few iterations that it leaves."""
-        job, A = self.job, self.job.A
-        if not job.may_form or A.domain.place is not None or A.column_cost() == math.inf:
-            return math.inf
-        self._stored = dtype = factor_dtype(A, self.terms)
-        if self._copies * self._n**2 * dtype.itemsize * 0.6 > job.memory:
-            return math.inf
-        iterations = 2 if real_dtype(dtype) == np.float64 else 6
-        applying = 2 * matmul_cost(self._n, self._n // 2, job.columns, dtype.itemsize)
-        return self._copies * factor_cost(A, dtype) + iterations * job.iteration_cost(applying)
 
     def _setup_cost(self, rank: float) -> float:
         """Of growing the factor to that rank, and making a preconditioner of it."""
@@ -99,9 +67,6 @@ class LowRankPlan(AutomaticPlan):
         applying = 2 * matmul_cost(self._n, int(rank), job.columns, job.dtype.itemsize)
         least = max(self._least, self._floor())
         return job.iterations(1 + level / least) * job.iteration_cost(applying)
-
-    def _spent(self, outlook: Outlook) -> float:
-        return outlook.done * self._iteration_cost() + self._built
 
     def _floor(self) -> float:
         assert self._sketch is not None
@@ -162,38 +127,16 @@ class LowRankPlan(AutomaticPlan):
         level = 0 if self._sketch.is_complete and shift else factor.level() / 4
         return max(level + shift, self._floor()) - self.terms.least_shift()
 
-    def _adopt_circulant(self, *, is_averaged: bool) -> bool:
-        values = None if self._had_circulant else nearby_eigenvalues(self.terms, is_averaged)
-        self._had_circulant |= is_averaged
-        if values is None or self.job.keeps_range or values.max() < _FLAT_SYMBOL * values.min():
-            return False
-        self._had_circulant = True
-        return self._adopt(partial(CirculantInverse, values, self.job.own_dtype))
-
-    def _adopt_dense(self) -> bool:
-        self._dense_cost, job = math.inf, self.job
-        with suppress(NotDefiniteError):
-            self._is_final = self._adopt(partial(_dense, job.A, self._stored, job.own_dtype))
-        return self._is_final
-
     def _adopt_nystrom(self) -> bool:
         assert self._sketch is not None
         self._level = 0 if self._sketch.is_complete else self._sketch.factor.level()
         return self._adopt(partial(_nystrom, self._sketch.factor, self.terms.shifted(self._base())))
 
     def improve(self, outlook: Outlook) -> bool:
-        if self._is_final:
-            return False
-        # Fast decay hides in the first steps, and an averaged circulant would spoil it.
-        is_slow = outlook.done > 20 and outlook.remaining > 60
-        if is_slow and self._adopt_circulant(is_averaged=True):
-            return True
-        # An early rate is pessimistic, so a dense factor waits until about as much has been spent.
-        remaining, spent = self._remaining_cost(outlook), self._spent(outlook)
-        if self._dense_cost < min(0.5 * remaining, 1.5 * spent) and self._adopt_dense():
+        if super().improve(outlook):
             return True
         try:
-            return not self._is_hopeless and self._improve(outlook)
+            return not (self._is_hopeless or self._has_dense) and self._improve(outlook)
         except NotDefiniteError:  # only the shifted operator has to be definite
             self._is_hopeless = True
             return False

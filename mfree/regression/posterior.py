@@ -7,8 +7,12 @@ import numpy as np
 import scipy.linalg
 from scipy.spatial import KDTree
 
-import mfree
 from mfree.core.memory import allowance
+from mfree.estimators.funm import funm_multiply
+from mfree.lowrank.nystrom import nystrom
+from mfree.operators.diagonal import Diagonal
+from mfree.operators.kernel import Kernel
+from mfree.solvers.linear import solve
 
 # Up to here a Cholesky factor costs no more than an iterative solve.
 DENSE_UP_TO = 3000
@@ -33,8 +37,8 @@ class Posterior:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_preconditioner": "auto"}
 
-    def _between(self, left: np.ndarray, right: np.ndarray | None = None) -> mfree.Kernel:
-        return mfree.Kernel(left, right, **self._kernel)
+    def _between(self, left: np.ndarray, right: np.ndarray | None = None) -> Kernel:
+        return Kernel(left, right, **self._kernel)
 
     def _factor(self, rows: Any) -> np.ndarray:
         matrix = self._between(self.X[rows]).toarray()
@@ -44,8 +48,8 @@ class Posterior:
     def _solve(self, b: np.ndarray, rtol: float | None = None) -> np.ndarray:
         if self.root is not None:
             return scipy.linalg.cho_solve((self.root, True), b, check_finite=False)
-        A = self._between(self.X) + mfree.Diagonal(self._noise)
-        solution = mfree.solve(A, b, preconditioner=self._preconditioner, rtol=rtol)
+        A = self._between(self.X) + Diagonal(self._noise)
+        solution = solve(A, b, preconditioner=self._preconditioner, rtol=rtol)
         if b.size > 8 * len(b):  # one that was chosen for many columns serves the next ones too
             self._preconditioner = solution.preconditioner
         return solution.x
@@ -144,7 +148,7 @@ class Posterior:
         sample = np.random.default_rng(0).permutation(points)[:_CHECKED]
         narrowest = max(self._exact_variances(sample).min(), 10 * rounding)
         most = int(min(size, max(allowance(None) // (32 * size), 1)))
-        smooth = mfree.nystrom(joint, min(_DRAW_RANK, most), oversample=0, sketch="pivoted")
+        smooth = nystrom(joint, min(_DRAW_RANK, most), oversample=0, sketch="pivoted")
         before = variance
         while True:
             left = variance - smooth.eigenvalues.sum() / size  # at a point, on average
@@ -158,7 +162,7 @@ class Posterior:
         # The error is white, so it must be small beside the rest too, or the draws would be rough.
         rtol = min(_TOLERANCE * (narrowest / left) ** 0.5, 0.02)
         shift, white = rtol**2 * left / 4 + rounding, rng.standard_normal((size, count))
-        return draws + mfree.funm_multiply(joint - smooth, "sqrt", white, shift=shift, rtol=rtol).x
+        return draws + funm_multiply(joint - smooth, "sqrt", white, shift=shift, rtol=rtol).x
 
     def deviations(self, points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draws less the mean: a draw of the prior, less what its own observations would show."""
