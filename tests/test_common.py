@@ -100,6 +100,7 @@ def test_nan_from_a_callable_is_an_error_that_names_it(call):
 
     with pytest.raises(ValueError, match="flaky returned NaN"):
         call(as_hermitian(flaky))
+    assert next(calls) == 6
 
 
 def test_seeds_differ():

@@ -252,7 +252,21 @@ def test_a_small_or_stubborn_kernel_gets_a_dense_factor_if_memory_allows(n, shif
     assert "dense" not in solve(K, b, shift=shift, memory=2 * n * n, rtol=0.1).method
 
 
-def test_a_singular_matrix_gets_no_dense_factor(rng):
-    matrix = gallery.with_eigenvalues(np.linspace(1, 2, 60) * (np.arange(60) > 0))
-    b = matrix @ draw(rng, 60)
+@pytest.mark.parametrize("last", [1, 1e-5])
+def test_a_singular_matrix_gets_no_dense_factor(last, rng):
+    null = np.append(draw(rng, 59), last)
+    projection = np.eye(60) - np.outer(null, null) / (null @ null)
+    matrix = projection @ gallery.with_eigenvalues(np.linspace(1, 2, 60)) @ projection
+    b = matrix @ draw(rng, 60) + 1e-11 * null
     assert relative_error(solve(matrix, b).x, np.linalg.pinv(matrix, 1e-10) @ b) < 1e-7
+
+
+@pytest.mark.parametrize("scale", [1e-60, 1e42, None])
+def test_a_dense_factor_of_extreme_terms_or_of_an_unknown_diagonal(scale, rng):
+    X, b = gallery.points(1600, 12, kind="normal"), draw(rng, (1600, 8))
+    matrix = kernel_matrix(X, lengthscale=3)
+    A = mfree.asoperator(scale * matrix) / scale if scale else mfree.Kernel(X, X + 0, lengthscale=3)
+    solution = solve(A, b, shift=1e-4)
+    assert "dense" in solution.method
+    assert solution.iterations < 100
+    assert residuals(matrix + 1e-4 * np.eye(1600), solution.x, b).max() < 1.5e-8

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -104,7 +103,7 @@ def test_threads_workers_ctrl_c_and_a_forked_child_under_each_layer(layer):
 def test_the_caller_does_the_parts_of_helpers_that_never_come(monkeypatch, rng):
     K, x = mfree.Kernel(gallery.points(2000)), draw(rng, 2000)
     expected = K @ x
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: None)
+    monkeypatch.setattr("mfree.backends.cpu.pool._start_thread", lambda slot: None)
     monkeypatch.setattr(jit, "pool", type(jit.pool)())
     assert np.array_equal(K @ x, expected)
 

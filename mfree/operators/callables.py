@@ -195,6 +195,8 @@ class CallableOperator(Operator):
         else:
             for j in pending:
                 call_on_column(j)
+                if not is_finite(outs[j]) and is_finite(x):
+                    return  # for the caller to raise at once
 
 
 class PlacedCallable(CallableOperator):

@@ -28,9 +28,9 @@ def _lift(n: int, dtype: np.dtype) -> float:
 def factor_dtype(A: Operator, terms: Terms) -> np.dtype:
     """Single precision, where the shift is not far below its rounding errors."""
     n, double = A.shape[0], np.promote_types(A.dtype, np.float64)
-    if n < _SINGLE_FROM:
+    if n < _SINGLE_FROM or (diagonal := A.known_diagonal()) is None:
         return double
-    largest, single = A.domain.extremes(A.known_diagonal())[1], single_dtype(double)
+    largest, single = A.domain.extremes(diagonal)[1], single_dtype(double)
     is_safe = 1e-15 < largest < 1e15 and _lift(n, single) * largest < 10 * terms.least_shift()
     return single if is_safe else double
 
@@ -56,24 +56,32 @@ class DenseCholesky(Operator):
         self.description = f"a dense Cholesky factor in {stored}"
         # Each panel: its first row, the inverse of its diagonal block, and the part below that.
         self._panels: list[tuple[int, np.ndarray, np.ndarray]] = []
-        columns = A.domain.basis(width, stored)
+        columns = A.domain.basis(width, np.promote_types(A.dtype, stored))
+        diagonal = np.empty((n, 1))
         for top in range(0, n, width):
             count = min(width, n - top)
             A.read_columns(np.arange(top, top + count), columns[:, :count])
-            self._append(top, columns[top:, :count])
+            diagonal[top : top + count, 0] = columns[top:, :count].diagonal().real
+            self._append(top, columns[top:, :count].astype(stored, copy=False))
+        if real_dtype(stored) == np.float64 and not self._least(diagonal) > 100 * _lift(n, stored):
+            raise NotDefiniteError("A is singular, and the inverse would magnify its null space")
+
+    def _least(self, diagonal: np.ndarray) -> float:
+        """About the least eigenvalue at a unit diagonal, by a step of inverse iteration."""
+        roots = np.sqrt(diagonal)
+        x = np.random.default_rng(0).standard_normal(roots.shape)
+        y = roots * self.times((roots * x).astype(np.result_type(self.dtype, x)))
+        return np.vdot(x, y).real / np.vdot(y, y).real
 
     def _append(self, top: int, panel: np.ndarray) -> None:
         count, lift = panel.shape[1], _lift(self.shape[0], panel.dtype)
-        diagonal = panel.diagonal().real * (1 + lift)
-        np.fill_diagonal(panel, diagonal)
+        np.fill_diagonal(panel, panel.diagonal().real * (1 + lift))
         for _, _, below in self._panels:
             rest = below[len(below) - len(panel) :]
             blas.matmul(rest, rest[:count].conj().T, panel, -1, 1)
         potrf, trtri = scipy.linalg.get_lapack_funcs(["potrf", "trtri"], [panel])
         root, failed = potrf(panel[:count], lower=True)
-        # A pivot that is all lift belongs to a null vector, which the inverse must not magnify.
-        is_double = real_dtype(panel.dtype) == np.float64
-        if failed or (is_double and (root.diagonal().real ** 2 < 1e4 * lift * diagonal).any()):
+        if failed or not np.isfinite(root).all():
             raise NotDefiniteError("A has no Cholesky factor")
         inverse = trtri(root, lower=True)[0]
         below = np.empty((len(panel) - count, count), panel.dtype, order="F")

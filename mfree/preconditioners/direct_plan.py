@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -51,16 +51,19 @@ class DirectPlan(AutomaticPlan):
     def _adopt_dense(self) -> bool:
         self._dense_cost, job = math.inf, self.job
         with suppress(NotDefiniteError):
-            self._has_dense = self._adopt(partial(_dense, job.A, self._stored, job.own_dtype))
+            build = partial(_dense, job.A, self._stored, job.own_dtype)
+            self._has_dense = self._adopt(cache(build))  # each round asks for every shift's
         return self._has_dense
 
     def _adopt_circulant(self, *, is_averaged: bool) -> bool:
         if self._had_circulant or self.job.keeps_range:
             return False
         values = nearby_eigenvalues(self.terms, is_averaged)
-        is_useful = values is not None and values.max() >= _FLAT_SYMBOL * values.min()
-        self._had_circulant = is_useful or is_averaged
-        return is_useful and self._adopt(partial(CirculantInverse, values, self.job.own_dtype))
+        self._had_circulant = is_averaged
+        if values is None or values.max() < _FLAT_SYMBOL * values.min():
+            return False
+        self._had_circulant = True
+        return self._adopt(partial(CirculantInverse, values, self.job.own_dtype))
 
     def improve(self, outlook: Outlook) -> bool:
         # Fast decay shows in the first steps, and an averaged circulant would spoil it.

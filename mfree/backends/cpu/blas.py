@@ -1,4 +1,4 @@
-"""Matrix products by SciPy's BLAS, split over Numba's threads. `threads` says why."""
+"""Matrix products by SciPy's BLAS, split over mfree's threads. `threads` says why."""
 
 from functools import cache
 from typing import Any

@@ -13,22 +13,22 @@ from functools import cache
 from typing import Any
 
 import numba
-import numpy as np
 
 from mfree.backends.cpu import compiler
 from mfree.backends.cpu.pointers import as_words, at, call
 
-# A board is words that all threads see: these, and then two locks for each worker.
-_LAUNCHER, _ACQUIRE, _RELEASE, _TASK, _FRAME, _LOCKS = range(6)
+# A board is words that all threads see: these, and then a slot for each worker.
+_LAUNCHER, _ACQUIRE, _RELEASE, _TASK, _FRAME, _SLOTS = range(6)
+# In a slot. The first lock is free while the worker's part is on offer, the second once it is done.
+_BOARD, _WORKER, _OFFERED, _DONE, _SLOT_SIZE = range(5)
 # Before it sleeps, a thread tries a lock for about as long as Python takes between two loops.
 _TRIES = 10_000
-_MOST_WORKERS = numba.config.NUMBA_NUM_THREADS
+MOST_WORKERS = numba.config.NUMBA_NUM_THREADS  # follows the CPU affinity unless it is set
 
 
 @compiler.inline
-def _locks(board: Any, worker: int) -> tuple[int, int]:
-    """The first is free while the worker's part is on offer, and the second once it is done."""
-    return board[_LOCKS + 2 * worker], board[_LOCKS + 2 * worker + 1]
+def _slot(board: Any, worker: int) -> Any:
+    return at(board, _SLOTS + _SLOT_SIZE * worker)
 
 
 @compiler.inline
@@ -40,45 +40,54 @@ def _wait(board: Any, lock: int) -> None:
     call(acquire, (lock, 1))
 
 
-@compiler.serial
-def _serve(words: Any, worker: int) -> None:
-    board = at(words, 0)  # the array outlives the interpreter, since this call holds it
-    offered, done = _locks(board, worker)
+def _serve(address: int) -> None:
+    slot = as_words(address)
+    board = as_words(slot[_BOARD])
     while True:
-        _wait(board, offered)
-        call(board[_TASK], (board[_FRAME], worker))
-        call(board[_RELEASE], (done,))
+        _wait(board, slot[_OFFERED])
+        call(board[_TASK], (board[_FRAME], slot[_WORKER]))
+        call(board[_RELEASE], (slot[_DONE],))
 
 
 def _launch(address: int, task: int, frame: int, workers: int) -> None:
     board = as_words(address)
     board[_TASK], board[_FRAME] = task, frame
     for worker in range(1, workers):
-        call(board[_RELEASE], (_locks(board, worker)[0],))
+        call(board[_RELEASE], (_slot(board, worker)[_OFFERED],))
     call(task, (frame, 0))
     for worker in range(1, workers):
-        offered, done = _locks(board, worker)
-        if call(board[_ACQUIRE], (offered, 0)):
+        if call(board[_ACQUIRE], (_slot(board, worker)[_OFFERED], 0)):
             call(task, (frame, worker))
-            call(board[_RELEASE], (done,))
+            call(board[_RELEASE], (_slot(board, worker)[_DONE],))
     for worker in range(1, workers):
-        _wait(board, _locks(board, worker)[1])
+        _wait(board, _slot(board, worker)[_DONE])
 
 
 @cache
-def _launcher() -> Any:
-    return compiler.c_function(_launch, numba.void(*[numba.intp] * 4))
+def _compiled(function: Any) -> Any:
+    words = [numba.intp] * function.__code__.co_argcount
+    return compiler.c_function(function, numba.void(*words))
 
 
 def _address(name: str) -> int:
     return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
+def _call_python(name: str, *words: int) -> int:
+    """A function of Python's C interface."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * len(words))
+    return prototype(_address(name))(*words)
+
+
 def _held_lock() -> int:
-    lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address("PyThread_allocate_lock"))()
-    acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-    acquire(_address("PyThread_acquire_lock"))(lock, 0)
+    lock = _call_python("PyThread_allocate_lock")
+    _call_python("PyThread_acquire_lock", lock, 0)
     return lock
+
+
+def _start_thread(slot: int) -> None:
+    """One that `gevent` cannot make a greenlet of. If it fails to start, callers do its parts."""
+    _call_python("PyThread_start_new_thread", _compiled(_serve).address, slot)
 
 
 class _Pool:
@@ -88,24 +97,26 @@ class _Pool:
     def reset(self) -> None:
         """Also for a forked child, which has none of its parent's threads."""
         self.lock = threading.Lock()  # held by whoever is using the helpers
-        self._board = np.zeros(_LOCKS + 2 * _MOST_WORKERS, np.intp)
-        self._address, self._workers = self._board.ctypes.data, 1
+        self._board, self._workers = 0, 1
 
     def board_for(self, workers: int) -> int:
         """The address that `workers.for_each_worker` takes. Helpers start when first needed."""
         while self._workers < workers:
             self._add_helper()
-        return self._address
+        return self._board
 
     def _add_helper(self) -> None:
-        board, worker = self._board, self._workers
-        board[_LAUNCHER] = _launcher().address
+        word, worker = ctypes.sizeof(ctypes.c_ssize_t), self._workers
+        size, first = _SLOTS + _SLOT_SIZE * MOST_WORKERS, _SLOTS + _SLOT_SIZE * worker
+        # It is never freed, since the helpers outlive the interpreter's objects.
+        self._board = self._board or _call_python("PyMem_RawCalloc", size, word)
+        board = (ctypes.c_ssize_t * size).from_address(self._board)
+        board[_LAUNCHER] = _compiled(_launch).address
         board[_ACQUIRE] = _address("PyThread_acquire_lock")
         board[_RELEASE] = _address("PyThread_release_lock")
-        board[_LOCKS + 2 * worker :][:2] = _held_lock(), _held_lock()
-        _serve.compile((numba.intp[::1], numba.intp))  # here, where a failure can be seen
+        board[first : first + _SLOT_SIZE] = [self._board, worker, _held_lock(), _held_lock()]
         self._workers += 1
-        threading.Thread(None, _serve, f"mfree-{worker}", (board, worker), daemon=True).start()
+        _start_thread(self._board + word * first)
 
 
 pool = _Pool()

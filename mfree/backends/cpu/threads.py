@@ -1,8 +1,8 @@
 """How many threads mfree uses, and how it shares the cores with BLAS.
 
-NumPy's BLAS, SciPy's BLAS and Numba each keep threads that spin after a call, so alternating
+NumPy's BLAS, SciPy's BLAS and mfree each keep threads that spin after a call, so alternating
 between them is slow. While mfree works it holds BLAS to one thread and splits large BLAS calls over
-Numba's threads; a user's callable gets BLAS's threads back.
+its own; a user's callable gets BLAS's threads back.
 """
 
 import os
@@ -12,9 +12,9 @@ from contextlib import ContextDecorator, contextmanager
 from functools import cache
 from typing import Any
 
-import numba
 import threadpoolctl
 
+from mfree.backends.cpu.pool import MOST_WORKERS
 from mfree.core.checks import check_count
 
 # Waking a thread takes a few microseconds: about this much work, in the unit of `core.costs`.
@@ -24,11 +24,10 @@ _COST_BESIDE_BLAS = 1e7
 
 
 def _default_count() -> int:
-    available = numba.config.NUMBA_NUM_THREADS  # follows the CPU affinity unless it is set
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
     if "NUMBA_NUM_THREADS" in os.environ or not requested.isdigit():
-        return available
-    return max(1, min(available, int(requested)))
+        return MOST_WORKERS
+    return max(1, min(MOST_WORKERS, int(requested)))
 
 
 @cache
@@ -51,7 +50,7 @@ class _ThreadSettings:
     def publish(self) -> None:
         """Make BLAS and `count` follow the open scopes. The caller holds the lock."""
         libraries = _blas_libraries()
-        self.count = min(self.limits[-1], numba.config.NUMBA_NUM_THREADS) if self.limits else 0
+        self.count = min(self.limits[-1], MOST_WORKERS) if self.limits else 0
         self.count = self.count or self.default
         self.original = self.original or [library.num_threads for library in libraries]
         override = 1 if self.holds else self.count if self.limits else None
