@@ -279,7 +279,7 @@ def test_a_factor_that_fails_on_one_rank_is_given_up_on_all(rng, monkeypatch):
     options = {"kind": "matern32", "lengthscale": 0.05}
     attempts = []
     if IS_LAST:
-        monkeypatch.setattr(triangular, "factor_groups", lambda *unused: attempts.append(1))
+        monkeypatch.setattr(triangular, "factor_groups", lambda *unused: attempts.append(1) or 1)
     K, rows = mfree.mpi.Kernel(X[own(2500)], COMM, **options), own(2500)
     solution = mfree.solve(K, y[rows], shift=1e-3, maxiter=30, check=False)
     assert COMM.allreduce(len(attempts))
