@@ -219,6 +219,20 @@ def test_right_by_the_methods_of_large_problems(check, times):
     test_right_or_says_why_not(check, times)
 
 
+@pytest.mark.parametrize(
+    ("check", "case"),
+    [
+        (nystrom, ("mesh", np.float64, 41, 0, "repeated", 5560)),  # a sketch fills the space
+        (nystrom, ("Kronecker", np.float32, 41, 0, "flat", 680)),
+        (funm_multiply, ("csr", np.float64, 2, -1, "identity", 3138)),  # a spectrum of no width
+        (solves, ("callable", np.complex128, 120, -1, "steep", 9019)),  # a late Nyström factor
+        (gaussian_likelihood, ("sum", np.float64, 260, -1, "steep", 5853)),
+    ],
+)
+def test_rare_cases(check, case):
+    check(Case(*case))
+
+
 @pytest.mark.parametrize("memory", [None, 1e6])
 def test_a_lanczos_run_that_is_cut_short_claims_no_accuracy(memory, monkeypatch):
     monkeypatch.setattr("mfree.estimators.lanczos_run._DEEPEST", 600 if memory is None else 150)

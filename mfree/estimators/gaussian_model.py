@@ -117,9 +117,10 @@ class Model:
         information = self._information(images, parts.solve)
         forms = np.array([space.dots(x, image).sum() / 2 for image in images])
         gradient = forms - half * parts.traces.value
-        # By Cauchy and Schwarz, this bounds what the error of x does to each ½ xᵀ ∂A x.
-        errors = np.sqrt(2 * parts.fit_error * np.abs(information.diagonal()))
-        errors += half * parts.traces.error
+        errors = half * parts.traces.error + np.zeros(len(forms))
+        if parts.fit_error:
+            # By Cauchy and Schwarz, this bounds what the error of x does to each ½ xᵀ ∂A x.
+            errors += np.sqrt(2 * parts.fit_error * np.abs(information.diagonal()))
         sizes = np.abs(forms) + half * np.abs(parts.traces.value)
         sizes[0] += half * space.size / self.variance  # which cancels in the variance's trace
         errors += parts.rounding * sizes

@@ -67,7 +67,7 @@ class Survey:
         low, high = max(nodes[0] - margin, least), min(nodes[-1] + margin, greatest)
         # Binary fractions hold the integers, at which graphs have eigenvalues for f to pick out.
         step = math.ldexp(1, math.frexp((high - low) / (count - 2))[1])
-        even = np.clip(step * (math.floor(low / step) + np.arange(count)), low, high)
+        even = np.clip(step * (np.floor(low / step) + np.arange(count)), low, high)
         # A second grid is even in the logarithm, for graded spectra and for outliers.
         ends = np.log([max(noise, 1e-17 * scale), 1e4 * scale])
         sizes = np.exp(ends[0] + (ends[1] - ends[0]) / (count // 4) * np.arange(count // 4))

@@ -62,6 +62,7 @@ class Builder:
         self._probe_seed = int(rng.integers(1 << 63))
         self.basis, self.values = A.domain.basis(0, A.dtype), np.zeros(0)
         self.size, self._nu = 0, 0.0
+        self._draws = kind.draws
         self._remainder: float | None = None
 
     def continued(self) -> "Builder":
@@ -70,9 +71,8 @@ class Builder:
         rng = np.random.default_rng([self._probe_seed, 1])
         A = Counted(self.A.operator, monitor)
         other = Builder(A, self.kind, self.oversample, rng, monitor, self._memory)
-        other.basis, other.values, other.size, other._nu = (
-            self.basis, self.values, self.size, self._nu
-        )  # fmt: skip
+        other.basis, other.values = self.basis, self.values
+        other.size, other._nu, other._draws = self.size, self._nu, self._draws
         return other
 
     def remainder(self) -> float:
@@ -91,7 +91,7 @@ class Builder:
         factor.append(self.basis[:, :count], np.sqrt(self.values[:count] + self._nu))
         factor.nu = self._nu
         sketch = self.kind(factor, self._rng)
-        sketch.size = self.size
+        sketch.size, sketch.draws = self.size, self._draws
         return sketch
 
     def reach_rank(self, rank: int) -> int:
@@ -150,4 +150,4 @@ class Builder:
             filler = space.random(total - count, factor.dtype, self._rng)
             filler = orthonormalize(space, filler, self._rng, self.basis[:, :count])[0]
             space.assign(self.basis[:, count:], filler)
-        self.size, self._nu = sketch.size, factor.nu
+        self.size, self._nu, self._draws = sketch.size, factor.nu, sketch.draws

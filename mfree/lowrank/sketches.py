@@ -1,6 +1,7 @@
 """The four ways to choose the directions of a Nyström sketch."""
 
 import math
+from copy import deepcopy
 
 import numpy as np
 import scipy.linalg
@@ -8,6 +9,7 @@ import scipy.linalg
 from mfree.backends.cpu.threads import serial_blas
 from mfree.backends.space import Block
 from mfree.core.monitor import Monitor
+from mfree.krylov.basis import Basis
 from mfree.krylov.orthogonal import orthonormalize
 from mfree.lowrank.factor import Factor, not_semidefinite
 from mfree.operators.base import Operator
@@ -21,6 +23,8 @@ class Sketch:
 
     name = ""
     _BLOCK = 256
+    # The width of each Gaussian block so far, and the generator as it stood before that.
+    draws: tuple[tuple[int, np.random.Generator], ...] = ()
 
     def __init__(self, factor: Factor, rng: np.random.Generator) -> None:
         self.factor, self.A, self.space, self.rng = factor, factor.A, factor.space, rng
@@ -53,20 +57,30 @@ class GaussianSketch(Sketch):
     name = "gaussian"
 
     def _block(self) -> int:
-        # A sketch of nearly the whole space is well conditioned only if orthonormalised as one.
+        # A sketch of much of the space is orthonormalised, which is cheapest in one piece.
         return self.space.size if 4 * self.factor.capacity > self.space.size else self._BLOCK
 
+    def _earlier_directions(self) -> Block | None:
+        """An orthonormal basis of them, drawn again since it is seldom needed."""
+        space, dtype = self.space, self.factor.dtype
+        basis = Basis(space, self.size, dtype, self.rng)
+        for count, rng in self.draws:
+            basis.extend(space.random(count, dtype, deepcopy(rng)))
+        return basis[:] if basis.count else None
+
     def _draw(self, count: int) -> int:
-        space, factor = self.space, self.factor
+        space, factor, state = self.space, self.factor, deepcopy(self.rng)
         sketch = space.random(count, factor.dtype, self.rng)
-        if 4 * count <= space.size:
-            space.scale(sketch, space.size**-0.5)  # nearly orthonormal as it is
-        else:
+        # Gaussian vectors are nearly orthonormal as they are, until they fill much of the space.
+        if 2 * (self.size + count) > space.size:
+            sketch = orthonormalize(space, sketch, self.rng, self._earlier_directions())[0]
+        elif 4 * count > space.size:
             sketch = orthonormalize(space, sketch, self.rng)[0]
-        kept = factor.absorb_products(sketch).shape[1]
-        self.is_complete = kept < max(count - 2, 1)
-        # The last directions of the whole space can be lost to rounding, and are drawn again.
-        return kept if kept and self.size + count >= space.size else count
+        else:
+            space.scale(sketch, space.size**-0.5)
+        self.draws = (*self.draws, (count, state))
+        self.is_complete = factor.absorb_products(sketch).shape[1] < max(count - 2, 1)
+        return count
 
 
 class UniformSketch(Sketch):

@@ -147,8 +147,12 @@ class LowRankPlan(DirectPlan):
         # less, CG is the better way to find the large eigenvalues.
         if self._sketch is None:
             pilot = self._setup_cost(self._PILOT)
-            if self._kind is GaussianSketch and pilot / self._PILOT > each / 3:
+            if self._kind is GaussianSketch and self._rest.cost(32) / 32 > each / 3:
                 self._is_hopeless = True
+            # Where the algebra makes it no cheaper, it is tried only once it would waste little.
+            is_dear = self._kind is GaussianSketch and pilot / self._PILOT > each / 3
+            if is_dear and 16 * pilot > outlook.done * each:
+                return False
             # No preconditioner saves much of a solve that has few iterations left.
             if self._is_hopeless or pilot > remaining / (4 if outlook.remaining > 60 else 40):
                 return False

@@ -245,9 +245,10 @@ class Solver:
         # A step that A all but annihilates shows a null vector.
         shrinkage = rounds.longest_step * norm_estimate(system.square) * self._eps
         if self._looks_singular or shrinkage > 1e-3:
+            other = ", or else not positive definite" * (self.method is ConjugateGradients)
             return (
-                f"{state}, and {limit}: A is singular at this precision, and b is not in its "
-                "range. Use lstsq, a shift, or nullspace=."
+                f"{state}, and {limit}: A is singular at this precision, with b outside its "
+                f"range{other}. Use lstsq, a shift, or nullspace=."
             )
         if self.monitor.exhausted:
             return f"{state}. Raise maxiter, loosen rtol, or give a better preconditioner."
