@@ -35,7 +35,10 @@ def _timed(statement):
 
 def importing(data):
     script = "import time, numba, scipy.sparse.linalg\n" + _timed("import mfree")
-    return Row(min(_printed(script)[0] for _ in range(3)), note="beyond Numba and SciPy")
+    with tempfile.TemporaryDirectory() as folder:  # for the bytecode, which the first run writes
+        cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        seconds = min(_printed(script, **cached)[0] for _ in range(4))
+    return Row(seconds, note="beyond Numba and SciPy")
 
 
 def first_call(name, data):

@@ -22,7 +22,7 @@ def growth(family, name, n, data):
     figures = []
     for size in (n, 10 * n):
         call = _contest(family, name, size, "float64").ours
-        seconds = best_time(call, warm=size == n)[0]
+        seconds = best_time(call, budget=2.5)[0]
         tracemalloc.start()
         call()
         figures.append((seconds, tracemalloc.get_traced_memory()[1]))
