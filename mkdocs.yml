@@ -15,6 +15,7 @@ nav:
   - Methods: methods.md
   - Performance:
       - Method: performance/index.md
+      - Every function: performance/sweep.md
       - Products: performance/products.md
       - Solves: performance/solves.md
       - Spectra: performance/spectra.md

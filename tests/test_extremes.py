@@ -275,3 +275,13 @@ def test_inside_scipys_composites_an_operator_is_as_scipys_own(name, shape, rng)
     assert_close(getattr(theirs @ ours + ours, name)(x), expected)
     if len(shape) < 3 and shape[0] == 6:
         assert_close(ours @ x, matrix @ x)
+
+
+@pytest.mark.parametrize("tol", [0.1, 1e-2, 1e-3])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_loose_tolerance_is_not_taken_for_drowning(tol, dtype, monkeypatch):
+    monkeypatch.delattr("mfree.resolved.found.Scale.of")
+    L = mfree.gallery.laplacian((50, 60)).astype(dtype)
+    truth = mfree.gallery.laplacian_eigenvalues((50, 60))[-8:]
+    assert np.allclose(compat.eigsh(L, 8, tol=tol)[0], truth, 3 * tol)
+    assert np.allclose(compat.svds(L, 8, tol=tol)[1], truth, 3 * tol)

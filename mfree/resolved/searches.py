@@ -56,7 +56,9 @@ def _resolved(
     """`by_factors` may raise, or return what it was given, if it can do no better."""
     first = found = search(prepare(A), M, options)
     eps, rtol = float(np.finfo(first.values.dtype).eps), options["rtol"]
-    wanted, tolerated = max(rtol, eps**0.5), max(rtol, eps**0.25)
+    # In a cluster, each value's bound gathers the residuals of all the others.
+    asked = 2 * (1 + len(first.values) ** 0.5) * rtol
+    wanted, tolerated = max(asked, eps**0.5), max(asked, eps**0.25)
     if (found.errors <= wanted * np.abs(found.values)).all():
         return found
     if eps > 1e-10:
