@@ -68,10 +68,8 @@ def power_law_graph(n: int, *, degree: float = 10, exponent: float = 2.3, rng: A
     The mean degree is about `degree`. A path through all nodes keeps the graph in one piece.
     """
     n, rng = check_count(n, "n", minimum=2), as_generator(rng)
-    degree, exponent = (
-        check_real(degree, "degree", minimum=2),
-        check_real(exponent, "exponent", minimum=2),
-    )
+    degree = check_real(degree, "degree", minimum=2)
+    exponent = check_real(exponent, "exponent", minimum=2)
     weights = rng.permutation(np.arange(1, n + 1) ** (-1 / (exponent - 1)))
     ends = rng.choice(n, (2, int(n * (degree - 2) / 2)), p=weights / weights.sum())
     ends = np.hstack([ends[:, ends[0] != ends[1]], [np.arange(n - 1), np.arange(1, n)]])

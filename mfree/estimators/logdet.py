@@ -188,22 +188,20 @@ class _Routes:
                 plan.tolerates_float32 = first.tolerates_float32
             if self.nullspace is not None:
                 plan, whole = _FilledPlan(plan, self.nullspace), Filled(whole, self.nullspace)
+            lowest = max(self._least, 0) + shift - least  # the first run has shown A to be definite
             probing = LogProbing(
                 self.A.replaced(whole),
                 job,
                 plan,
-                max(self._least, 0)
-                + shift
-                - least,  # the first run has shown the least to be definite
+                lowest,
                 job.rng,
                 rival=rival,
                 is_tailored=choice == "auto" and self.nullspace is None,
                 offset=self._offset(shift),
             )
             if budget < math.inf:  # an equal share for each shift that is left
-                monitor.budget = monitor.products + products_left(monitor) // (
-                    len(self.shifts) - index
-                )
+                share = products_left(monitor) // (len(self.shifts) - index)
+                monitor.budget = monitor.products + share
             try:
                 intervals.append(probing.run())
             finally:

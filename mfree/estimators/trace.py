@@ -70,11 +70,8 @@ def trace(
     options: dict[str, Any] = {"callback": callback, "progress": progress, "check": check}
     budget = DEFAULT_PRODUCTS if budget is None and f is None else budget
     with Monitor("trace", rtol=rtol, atol=atol, budget=budget, **options) as monitor:
-        given, shifts, rng = (
-            watched(A, monitor, square=True),
-            check_shifts(shift),
-            as_generator(rng),
-        )
+        given, shifts = watched(A, monitor, square=True), check_shifts(shift)
+        rng = as_generator(rng)
         if f is not None:
             return _of_function(Problem.pose(given, f, shifts, monitor, memory), rng)
         offsets = shifts * given.shape[0]

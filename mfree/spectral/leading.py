@@ -55,11 +55,8 @@ class LeadingSketch:
 
     def resolve(self, block: Block, shifts: np.ndarray, first: int) -> None:
         """Multiply column j by `(I − Â / shifts[j])⁻¹`, without Â's first eigenpairs."""
-        space, columns, rotation = (
-            self._factor.space,
-            self._factor.columns,
-            self._rotation[:, first:],
-        )
+        space, columns = self._factor.space, self._factor.columns
+        rotation = self._rotation[:, first:]
         gaps = np.maximum(shifts - self._values[first:, None], 1e-3 * np.abs(shifts) + 1e-300)
         along = rotation.conj().T @ space.inner(columns, block)
         space.combine(columns, rotation @ (along / gaps), block, 1, 1)

@@ -33,13 +33,13 @@ def _length(bounds: Any, row: int) -> int:
 def _windows_of(starts: Any, window: int, worker: int, workers: int) -> tuple[int, int]:
     """A worker's range of rows, rounded to whole windows."""
     (first, last), rows = rows_of(starts, worker, workers), starts.size - 1
-    first, last = ((first + window // 2) // window, (last + window // 2) // window)
+    first, last = (first + window // 2) // window, (last + window // 2) // window
     return min(first * window, rows), rows if worker == workers - 1 else min(last * window, rows)
 
 
 @jit.parallel
 def _sort(worker: int, workers: int, starts: Any, window: int, order: Any, sizes: Any) -> None:
-    """Order each window by counting, and find each slice's size. The last row fills the last."""
+    """Order each window by counting, and find each slice's size. The last row repeats as filler."""
     (first, last), bounds = _windows_of(starts, window, worker, workers), at(starts, 0)
     places = np.empty(LONG + 1, np.intp)
     for top in range(first, last, window):
@@ -91,7 +91,7 @@ def _row_product(bounds: Any, columns: Any, values: Any, x: Any) -> float:
 
 
 @jit.inline
-def _add_slices(count: int, order: Any, edges: Any, entries: Any, x: Any, out: Any) -> None:
+def _write_slices(count: int, order: Any, edges: Any, entries: Any, x: Any, out: Any) -> None:
     columns, values = entries
     for s in range(count):
         sums = zero_doubles(_HEIGHT)
@@ -112,7 +112,7 @@ def times_vector(worker: int, workers: int, slices: Slices, x: Any, out: Any) ->
         count, result, own = min(step, last - top), at(out, top), at(bounds, top)
         if is_sliced:
             rows, used = at(order, top), (count + _HEIGHT - 1) // _HEIGHT
-            _add_slices(used, rows, at(edges, top // _HEIGHT), entries, vector, result)
+            _write_slices(used, rows, at(edges, top // _HEIGHT), entries, vector, result)
             for place in range(used * _HEIGHT - 1, -1, -1):
                 row = np.intp(rows[place])
                 if _length(own, row):

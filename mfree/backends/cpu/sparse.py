@@ -24,12 +24,8 @@ _PRODUCTS_BEFORE_SLICING = 6
 def _complex_times_vector(worker: int, workers: int, matrix: Any, x: Any, out: Any) -> float:
     """As `slices.times_vector`."""
     bounds, columns, entries = at(matrix[0], 0), at(matrix[1], 0), at(matrix[2], 0)
-    (first, last), vector, result, form = (
-        rows_of(matrix[0], worker, workers),
-        at(x, 0),
-        at(out, 0),
-        0.0,
-    )
+    first, last = rows_of(matrix[0], worker, workers)
+    vector, result, form = at(x, 0), at(out, 0), 0.0
     for row in range(first, last):
         total = zero_elements(x, 1)
         for p in range(np.intp(bounds[row]), np.intp(bounds[row + 1])):

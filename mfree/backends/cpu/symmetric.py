@@ -46,10 +46,8 @@ def _add_rows(first: int, last: int, matrix: Any, x: Any, sums: Any) -> None:
 def _multiply(worker: int, workers: int, matrix: Any, x: Any, sums: Any) -> None:
     groups = (len(matrix) + 3) // 4
     # Equal areas of the triangle.
-    first, last = (
-        int(groups * (worker / workers) ** 0.5),
-        int(groups * ((worker + 1.0) / workers) ** 0.5),
-    )
+    first = int(groups * (worker / workers) ** 0.5)
+    last = int(groups * ((worker + 1) / workers) ** 0.5)
     _add_rows(4 * first, 4 * last, matrix, at(x, 0), at(sums[worker], 0))
 
 

@@ -81,10 +81,8 @@ class FusedKernel:
         vectors[:, : len(block)] = block.T
 
         down, across = x.shape[1] // tile, y.shape[1] // tile
-        steps, slot = (
-            across // 2 + 1 if is_symmetric else across,
-            (1 + is_symmetric, columns, down * tile),
-        )
+        steps = across // 2 + 1 if is_symmetric else across
+        slot = 1 + is_symmetric, columns, down * tile
         slots = (
             min(steps, _ENTRIES_PER_LAUNCH // (down * tile**2), _MOST_SUMS // math.prod(slot)) or 1
         )
@@ -97,10 +95,8 @@ class FusedKernel:
 
     def read_columns(self, indices: np.ndarray, out: Any) -> None:
         """Write those columns to the rows of a row-major array."""
-        chosen, blocks = (
-            self._device.from_host(indices, np.int64),
-            -(-out.shape[1] // _THREADS_FOR_COLUMNS),
-        )
+        chosen = self._device.from_host(indices, np.int64)
+        blocks = -(-out.shape[1] // _THREADS_FOR_COLUMNS)
         arguments = self._x, self._y, self._weights, chosen, out
         self._launch(self._columns, blocks, _THREADS_FOR_COLUMNS, *arguments)
         out *= self._variance
