@@ -81,6 +81,7 @@ def best_time(
     time.sleep(PAUSE)
     best, spent, calls = math.inf, 0.0, 0
     while calls <= (3 * warm if best < 1 else warm and best < 20) or spent < budget:
+        result = None  # so that the next call can take its memory
         start = time.perf_counter()
         result = call()
         elapsed = time.perf_counter() - start
