@@ -79,6 +79,8 @@ class DenseCholesky(Operator):
         for _, _, below in self._panels:
             rest = below[len(below) - len(panel) :]
             blas.matmul(rest, rest[:count].conj().T, panel, -1, 1)
+        # Multiplying by an inverse loses digits that a substitution would keep, so not in float32.
+        panel, stored = panel.astype(np.result_type(panel, np.float64), copy=False), panel.dtype
         potrf, trtri = scipy.linalg.get_lapack_funcs(["potrf", "trtri"], [panel])
         root, failed = potrf(panel[:count], lower=True)
         if failed or not np.isfinite(root).all():
@@ -86,7 +88,7 @@ class DenseCholesky(Operator):
         inverse = trtri(root, lower=True)[0]
         below = np.empty((len(panel) - count, count), panel.dtype, order="F")
         blas.matmul(panel[count:], inverse.conj().T, below)
-        self._panels.append((top, inverse.astype(np.promote_types(panel.dtype, np.float64)), below))
+        self._panels.append((top, inverse, below.astype(stored, copy=False)))
 
     def _apply(self, x: Block, out: Block) -> None:
         y = x.astype(np.promote_types(x.dtype, np.float64))
