@@ -73,6 +73,19 @@ def kernel_logdet(name, kind, shift, dtype, data):
     return partial(mfree.logdet, K, shift=shift), truth
 
 
+def kernel_inverse(function, name, kind, shift, data):
+    K = _kernel(name, kind, data)[0]
+    values, vectors = np.linalg.eigh(K.toarray())
+    terms = 1 / np.add.outer(values, shift)
+    truth = vectors**2 @ terms if function is mfree.diagonal else terms.sum(axis=0)
+    return partial(function, K, "inv", shift=shift), truth
+
+
+def grid_inverse(dims, shift, data):
+    truth = (1 / (gallery.laplacian_eigenvalues(dims) + shift)).sum()
+    return partial(mfree.trace, gallery.laplacian(dims), "inv", shift=shift), truth
+
+
 def likelihood(name, kind, data):
     K, y, _ = _kernel(name, kind, data)
 
@@ -176,6 +189,15 @@ PROBLEMS: dict[str, tuple[Callable, dict]] = {
     "trace, not Hermitian, complex": (partial(general, complex), {"rtol": 1e-2}),
     "trace of the inverse, j⁻¹": (_on_spectrum(trace, "j⁻¹", np.reciprocal), {"rtol": 2e-2}),
     "trace of the inverse, three tiny": (_on_spectrum(trace, "three tiny", np.reciprocal), {}),
+    "trace of the inverse, Laplacian 70²": (partial(grid_inverse, (70, 70), 1e-3), {"rtol": 0.05}),
+    "trace of the inverse, protein, three shifts": (
+        partial(kernel_inverse, trace, "protein", "gaussian", [1e-3, 1e-2, 1e-1]),
+        {"rtol": 1e-2},
+    ),
+    "diagonal of the inverse, modis_temps": (
+        partial(kernel_inverse, diagonal, "modis_temps", "matern32", 1e-2),
+        {"rtol": 0.5},
+    ),
     "trace of exp(−L), graph": (partial(graph, trace, _heat), {"rtol": 2e-2}),
     "spectral density, flat": (_on_spectrum(trace, "flat", _density), {"rtol": 1e-1}),
     "diagonal, gapped": (_on_spectrum(diagonal, "gapped"), {"rtol": 2e-2}),

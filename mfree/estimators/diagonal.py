@@ -6,6 +6,7 @@ directions Q are deflated: diag B = diag(BQQᴴ) + diag(B(I − QQᴴ)), and onl
 
 import math
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,9 @@ from mfree.estimators.interval import (
     products_left,
     require_products,
 )
-from mfree.estimators.lanczos_run import LanczosRun
+from mfree.estimators.inverted import Solves, source_for
 from mfree.estimators.problem import Problem
-from mfree.estimators.sources import outlying, size_and_rank
+from mfree.estimators.sources import Quadratures, outlying, size_and_rank
 from mfree.krylov.basis import Basis
 from mfree.operators.algebra import shifted
 from mfree.operators.base import Operator
@@ -158,6 +159,10 @@ class _Probing:
         # Root mean square errors: of the known part, and summed over the samples.
         self._known_error = self._sample_errors = 0.0
 
+    @cached_property
+    def _source(self) -> Solves | Quadratures | None:
+        return None if self.problem is None else source_for(self.problem, self.rng, batches=8)
+
     def _room(self) -> float:
         return min(self._columns_left, products_left(self.monitor) // self.depth)
 
@@ -165,18 +170,17 @@ class _Probing:
         """With the sum of the columns' root mean square errors, each within a share of the goal."""
         space, root = self.space, math.sqrt(self.space.size)
         self._columns_left -= block.shape[1]
-        if self.problem is None:
+        if self._source is None:
             images = self.A.times(block)
             errors = 4 * np.finfo(self.dtype).eps * space.norms(images)
         else:
-            before, run = self.monitor.products, LanczosRun(self.problem, block, keeps_basis=True)
 
             def allowed(norms: np.ndarray) -> Any:
                 # Until a first batch has shown the diagonal's size, take it for a tenth of a row's.
                 return share * root * (self._goal or goal_for(norms / root / 10, 0, self.monitor))
 
-            errors, images = run.settle_images(allowed), run.images()
-            self.depth = math.ceil((self.monitor.products - before) / block.shape[1])
+            images, errors = self._source.images(block, allowed)
+            self.depth = self._source.depth
         return images, float(errors.sum()) / root
 
     def _probe(self, count: int) -> tuple[Block, Block]:
@@ -240,5 +244,6 @@ class _Probing:
                 count = next_batch(needed, done, widest)
         space.update(error, 1, space.constant(systematic, _DOUBLE), 1)
         deflation = f", after deflating {self._basis.count} directions" if self._basis.count else ""
-        method = f"{done} random sign probes{deflation}"
+        route = f"{self._source.describe()}, " if self._source else ""
+        method = f"{route}{done} random sign probes{deflation}"
         return _result(A, space.copy(value, self.dtype), error, summary, method, monitor)

@@ -16,12 +16,11 @@ class Function:
 
     def __init__(self, f: Any, further: Any = 0.0) -> None:
         self._f: Callable[..., Any] = f if callable(f) else _NAMED[check_choice(f, "f", _NAMED)]
-        self._further = np.asarray(further)
-        # Of a named function with no shifts to add.
-        self.name: str | None = None if callable(f) or self._further.ndim else f
+        self.further = np.asarray(further)
+        self.name: str | None = None if callable(f) else f
 
     def unchecked(self, nodes: np.ndarray) -> np.ndarray:
-        points = np.add.outer(nodes, self._further)
+        points = np.add.outer(nodes, self.further)
         with np.errstate(all="ignore"):
             values = np.asarray(self._f(points.ravel()))
         if values.shape[:1] != (points.size,) or values.dtype.kind not in "biufc":

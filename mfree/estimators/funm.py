@@ -1,16 +1,18 @@
-"""`funm_multiply`: a function of a Hermitian matrix times vectors, by Lanczos."""
+"""`funm_multiply`: a function of a Hermitian matrix times vectors."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from mfree.backends.cpu.threads import serial_blas
 from mfree.backends.space import Block
-from mfree.core.checks import check_finite, check_real
+from mfree.core.checks import as_generator, check_finite, check_real
 from mfree.core.monitor import Callback, Monitor
 from mfree.core.results import FunctionProduct
 from mfree.estimators.formed import FormingIsCheaper
 from mfree.estimators.interval import products_left, require_products
+from mfree.estimators.inverted import Solves
 from mfree.estimators.lanczos_run import LanczosRun
 from mfree.estimators.problem import Problem
 from mfree.estimators.suspects import Scout
@@ -59,8 +61,9 @@ def funm_multiply(
             require_products(monitor, len(live))
             start = space.as_block(block, dtype)
             start = start if len(live) == len(lengths) else space.take_columns(start, live)
+            route = _by_solves if problem.is_for_preconditioner("inv", tolerance) else _by_lanczos
             try:
-                images, absolute, method, is_at_rounding = _by_lanczos(problem, start, tolerance)
+                images, absolute, method, is_at_rounding = route(problem, start, tolerance)
             except FormingIsCheaper:
                 images, absolute = _by_eigenpairs(problem, start)
                 method, is_at_rounding = "exact, from every column", True
@@ -112,6 +115,14 @@ def _by_lanczos(
             stray = np.minimum(stray, 100 * np.maximum(space.norms(difference) - explained, 0))
             method += ", checked by a second run"
     return images, errors + stray, method, has_settled
+
+
+def _by_solves(
+    problem: Problem, block: Block, tolerance: float
+) -> tuple[Block, np.ndarray, str, bool]:
+    solves, budget = Solves(problem, as_generator(None), batches=1), problem.monitor.budget
+    images, errors = solves.images(block, lambda norms: tolerance * norms)
+    return images, errors, solves.describe(), budget == math.inf and not problem.monitor.stopped
 
 
 def _by_eigenpairs(problem: Problem, block: Block) -> tuple[Block, np.ndarray]:

@@ -157,6 +157,11 @@ def has_tolerance(monitor: Monitor) -> bool:
     return monitor.rtol is not None or monitor.atol is not None
 
 
+def likely_rtol(monitor: Monitor) -> float:
+    """The relative goal, as far as it is known before the value is."""
+    return monitor.rtol or DEFAULT_RTOL
+
+
 def products_left(monitor: Monitor) -> float:
     return monitor.budget - monitor.products
 

@@ -75,13 +75,26 @@ def logdet(
     with Monitor("logdet", rtol=rtol, atol=atol, budget=budget, **options) as monitor:
         given, shifts = watched(A, monitor, square=True), check_shifts(shift)
         require_hermitian(given, monitor)
-        ascending, places = np.unique(shifts, return_inverse=True)
         null = None if nullspace is None else Nullspace(given, nullspace, given.dtype)
-        routes = _Routes(given, ascending.tolist(), null, monitor, memory, as_generator(rng))
-        intervals, method = routes.cheapest(preconditioner)
-        interval = Interval.stack(intervals)[places.reshape(shifts.shape)]
-        goal = goal_for(interval.value, logdet_floor(given.shape[0]), monitor)
-        return conclude(interval, goal, method, monitor)
+        arguments = monitor, memory, as_generator(rng), preconditioner, null
+        return logdet_of_hermitian(given, shifts, *arguments)
+
+
+def logdet_of_hermitian(
+    A: Counted,
+    shifts: np.ndarray,
+    monitor: Monitor,
+    memory: float | None,
+    rng: np.random.Generator,
+    preconditioner: Any = "auto",
+    nullspace: Nullspace | None = None,
+) -> Estimate:
+    ascending, places = np.unique(shifts, return_inverse=True)
+    routes = _Routes(A, ascending.tolist(), nullspace, monitor, memory, rng)
+    intervals, method = routes.cheapest(preconditioner)
+    interval = Interval.stack(intervals)[places.reshape(shifts.shape)]
+    goal = goal_for(interval.value, logdet_floor(A.shape[0]), monitor)
+    return conclude(interval, goal, method, monitor)
 
 
 def _share_of_a_solve(job: Job) -> float:
@@ -182,10 +195,7 @@ class _Routes:
         budget = monitor.budget
         intervals: list[Interval] = []
         for index, shift in enumerate(self.shifts):
-            plan, whole = first, self._shifted(shift)
-            if index:
-                plan = Plan(first.for_shift(shift - least))
-                plan.tolerates_float32 = first.tolerates_float32
+            plan, whole = first.shifted(shift - least) if index else first, self._shifted(shift)
             if self.nullspace is not None:
                 plan, whole = _FilledPlan(plan, self.nullspace), Filled(whole, self.nullspace)
             lowest = max(self._least, 0) + shift - least  # the first run has shown A to be definite

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,19 @@ from mfree.core.monitor import Monitor
 from mfree.estimators.definiteness import Bounds, cancelled_by_shift, proven_bounds
 from mfree.estimators.formed import Cholesky
 from mfree.estimators.functions import Function, snapped
+from mfree.estimators.interval import products_left
 from mfree.estimators.suspects import Survey
 from mfree.operators.algebra import shifted
-from mfree.operators.probes import require_hermitian
+from mfree.operators.probes import norm_estimate, require_hermitian
 from mfree.operators.spectrum import Spectrum
 from mfree.operators.views import Counted
+from mfree.solvers.factorised import sparse_entries
+
+# Below this condition number, Lanczos is too short for a preconditioner to help.
+_ILL_CONDITIONED = 100
+# For each of several shifts, preconditioned solves cost about as much as so many Lanczos steps.
+_STEPS_PER_SHIFT = 30
+_LEAST_BUDGET = 200
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,31 @@ class Problem:
         known = proven_bounds(A), monitor, allowance(memory), cancelled_by_shift(A)
         return cls(given.replaced(A), function, *known, Survey(function, known[0], A.shape[0]))
 
+    @cached_property
+    def norm(self) -> float:
+        """Likely at least ‖A‖₂, for a definite A."""
+        return self.bounds.high if self.bounds.high < math.inf else 2 * norm_estimate(self.A, 3)
+
+    def double_dtype(self, other: np.dtype) -> np.dtype:
+        """The most precise one in which A can multiply vectors of dtype `other`."""
+        return self.A.working_dtype(np.promote_types(other, np.float64))
+
+    def is_for_preconditioner(self, name: str, rtol: float) -> bool:
+        """Whether f is that function, on an A that is proven definite but may be far from flat.
+
+        Errors are then bounded through the proven least eigenvalue, which must leave `rtol` clear
+        of rounding.
+        """
+        least, shifts = self.bounds.least, self.f.further.size
+        if self.f.name != name or least <= 0 or products_left(self.monitor) < _LEAST_BUDGET:
+            return False
+        # One Lanczos run serves all shifts, and a sparse matrix's preconditioners gain too little.
+        if shifts > 1 and sparse_entries(self.A.operator):
+            return False
+        worthwhile = _ILL_CONDITIONED if shifts == 1 else (_STEPS_PER_SHIFT * shifts) ** 2
+        resolved = rtol / (8 * float(np.finfo(self.double_dtype(self.A.dtype)).eps))
+        return worthwhile < self.norm / least < resolved
+
     def products_worth(self, cost: float) -> float:
         """The products in Lanczos runs that cost as much, with their share of the small work."""
         n, itemsize = self.A.shape[0], self.A.dtype.itemsize
@@ -56,11 +90,15 @@ class Problem:
 
     def cubes(self, of_eigenvalues: float) -> float:
         """The flops over n³ that the formed matrix takes: fewer if `by_cholesky` is sure to do."""
-        return 1.0 if self.f.name == "inv" and self.bounds.low > 0 else of_eigenvalues
+        return 1.0 if self._is_one_inverse and self.bounds.low > 0 else of_eigenvalues
+
+    @property
+    def _is_one_inverse(self) -> bool:
+        return self.f.name == "inv" and not self.f.further.ndim
 
     def by_cholesky(self, matrix: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray] | None:
         """The diagonal of A⁻¹ and its rounding errors, if f is "inv" and A clearly definite."""
-        if self.f.name != "inv" or matrix.diagonal().real.min() <= 0:
+        if not self._is_one_inverse or matrix.diagonal().real.min() <= 0:
             return None
         try:
             lower = np.abs(Cholesky(matrix.copy(), eps, self.A.dtype).lower_inverse())

@@ -105,6 +105,19 @@ class Quadratures:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.depth = problem, 8  # until a run has shown better
 
+    def describe(self) -> str:
+        return f"Lanczos quadrature of depth {self.depth}"
+
+    def images(
+        self, block: Block, allowed: Callable[[np.ndarray], Any]
+    ) -> tuple[Block, np.ndarray]:
+        """B times a block, and each column's error. `allowed` gives that for the images' norms."""
+        monitor = self.problem.monitor
+        before, run = monitor.products, LanczosRun(self.problem, block, keeps_basis=True)
+        errors, images = run.settle_images(allowed), run.images()
+        self.depth = math.ceil((monitor.products - before) / block.shape[1])
+        return images, errors
+
     def sample(self, block: Block, allowed: Callable[[Any], Any], is_random: bool) -> Sample:
         run = LanczosRun(self.problem, block)
         # Random columns are all alike, so a few can speak for the others.

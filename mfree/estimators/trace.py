@@ -23,11 +23,14 @@ from mfree.estimators.interval import (
     first_batch,
     goal_for,
     half_width,
+    likely_rtol,
     products_left,
     require_products,
 )
+from mfree.estimators.inverted import source_for
+from mfree.estimators.logdet import logdet_of_hermitian
 from mfree.estimators.problem import Problem
-from mfree.estimators.sources import Products, Quadratures
+from mfree.estimators.sources import Products
 from mfree.operators.base import Operator
 from mfree.operators.entry import public
 from mfree.operators.probes import watched
@@ -73,7 +76,12 @@ def trace(
         given, shifts = watched(A, monitor, square=True), check_shifts(shift)
         rng = as_generator(rng)
         if f is not None:
-            return _of_function(Problem.pose(given, f, shifts, monitor, memory), rng)
+            problem = Problem.pose(given, f, shifts, monitor, memory)
+            if (spectrum := known_spectrum(problem.A.operator)) is not None:
+                return _summed(problem.on_spectrum(spectrum), "the known eigenvalues", monitor)
+            if problem.is_for_preconditioner("log", likely_rtol(monitor)):
+                return logdet_of_hermitian(given, shifts, monitor, memory, rng)
+            return _of_function(problem, rng)
         offsets = shifts * given.shape[0]
         interval, magnitude, method = _of_operator(given, offsets, monitor, rng, memory)
         rounding = interval.systematic + np.spacing(np.abs(offsets))
@@ -82,28 +90,28 @@ def trace(
 
 
 def _of_function(problem: Problem, rng: np.random.Generator) -> Estimate:
-    A, monitor, method = problem.A, problem.monitor, "exact, from the known eigenvalues"
-    if (spectrum := known_spectrum(A.operator)) is None:
-        rival = problem.products_worth(forming_cost(A, problem.cubes(6), monitor, problem.memory))
-        source, count = Quadratures(problem), first_batch(A)
-        if rival > 20 * count:
-            most = DEFAULT_PROBES if monitor.budget == math.inf else math.inf
-            require_products(monitor, 1)
-            probing = DeflatedProbing(
-                A, source, monitor, rng, problem.memory, rival=rival, most=most
-            )
-            with suppress(FormingIsCheaper):
-                interval = probing.run(count)
-                method = f"Lanczos quadrature of depth {source.depth}, {probing.describe()}"
-                return conclude(interval, probing.goal(interval.value), method, monitor)
-        (matrix, eps), method = A.on_host(), "exact, from every column"
-        terms = problem.by_cholesky(matrix, eps)
-        values, errors = terms or problem.on_spectrum(Spectrum.of_matrix(matrix, eps))
-    else:
-        values, errors = problem.on_spectrum(spectrum)
+    A, monitor = problem.A, problem.monitor
+    rival = problem.products_worth(forming_cost(A, problem.cubes(6), monitor, problem.memory))
+    if rival > 20 * (count := first_batch(A)):
+        most = DEFAULT_PROBES if monitor.budget == math.inf else math.inf
+        require_products(monitor, 1)
+        source = source_for(problem, rng, batches=2)
+        probing = DeflatedProbing(A, source, monitor, rng, problem.memory, rival=rival, most=most)
+        with suppress(FormingIsCheaper):
+            interval = probing.run(count)
+            method = f"{source.describe()}, {probing.describe()}"
+            return conclude(interval, probing.goal(interval.value), method, monitor)
+    matrix, eps = A.on_host()
+    terms = problem.by_cholesky(matrix, eps) or problem.on_spectrum(Spectrum.of_matrix(matrix, eps))
+    return _summed(terms, "every column", monitor)
+
+
+def _summed(terms: tuple[np.ndarray, np.ndarray], origin: str, monitor: Monitor) -> Estimate:
+    """From exact terms and their rounding errors."""
+    values, errors = terms
     interval = Interval.exact(values.sum(axis=0), errors.sum(axis=0))
     goal = goal_for(interval.value, np.abs(values).sum(axis=0), monitor)
-    return conclude(interval, goal, method, monitor)
+    return conclude(interval, goal, f"exact, from {origin}", monitor)
 
 
 def _of_operator(

@@ -42,9 +42,18 @@ class LowRankPlan(DirectPlan):
         affordable = (math.sqrt(n * n + 12 * numbers) - n) / 6
         self._capacity = int(min(n, max(affordable / 3, affordable - 800)))
         self._sketch: Sketch | None = None
-        self._is_hopeless = self._capacity < min(n, 16)
+        self._is_hopeless = False
+        self._keep_to_budget()
         self._least = max(terms.least_shift(), 0)  # what the model takes for μ
         self._level = math.inf  # of what the present preconditioner leaves
+
+    def _keep_to_budget(self) -> None:
+        """A Gaussian sketch may take half of the products that some steps would leave."""
+        job = self.job
+        if self._kind is GaussianSketch:
+            spare = max(job.monitor.budget - job.monitor.products - 8 * job.columns, 0)
+            self._capacity = int(min(self._capacity, self._rank + spare / 2))
+        self._is_hopeless |= self._capacity < min(self._n, 16)
 
     # Predictions
 
@@ -97,6 +106,7 @@ class LowRankPlan(DirectPlan):
     # Actions
 
     def _grow(self, rank: int) -> None:
+        rank = min(rank, self._capacity)
         if self._sketch is None:
             factor = Factor(self._rest, self.job.own_dtype, self._capacity)
             self._sketch = self._kind(factor, self.job.rng)
@@ -135,6 +145,7 @@ class LowRankPlan(DirectPlan):
     def improve(self, outlook: Outlook) -> bool:
         if super().improve(outlook):
             return True
+        self._keep_to_budget()
         try:
             return not (self._is_hopeless or self._has_dense) and self._improve(outlook)
         except NotDefiniteError:  # only the shifted operator has to be definite

@@ -87,6 +87,12 @@ class Plan:
         """The preconditioner for one further shift ≥ 0."""
         return self.preconditioner
 
+    def shifted(self, shift: float) -> "Plan":
+        """A plan that keeps that preconditioner."""
+        plan = Plan(self.for_shift(shift))
+        plan.tolerates_float32 = self.tolerates_float32
+        return plan
+
     def for_indefinite(self, is_singular: bool) -> "Plan":
         """What is left of the plan once the matrix has turned out not to be positive definite."""
         return self

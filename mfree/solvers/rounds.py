@@ -23,6 +23,9 @@ from mfree.krylov.cg import (
 from mfree.preconditioners.plan import Pace, Plan
 from mfree.solvers.systems import System, unit_scales
 
+# For each row, the cost of a product with eight columns that is no dearer than copying blocks.
+_CHEAP_BLOCK = 3000
+
 
 class Diverged(Exception):
     """A residual grew by more than any matrix that is not numerically singular allows."""
@@ -43,6 +46,7 @@ class Round:
         self._margin, self._blow_up = 0.95 if depth == eps else 0.5, 1 / eps
         self._lowest = depth * np.sqrt(recurrence.squares)
         self._done: Block = None
+        self._is_cheap = len(columns) > 4 and system.A.cost(8) < _CHEAP_BLOCK * system.space.size
         self._aim()
 
     def _aim(self) -> None:
@@ -62,8 +66,12 @@ class Round:
                 raise Diverged
             worst = max(worst, norm * factor)
             distances.append(norm / max(self._margin * goal, lowest))
-        if min(distances) <= 1:
-            self._retire(np.array(distances) <= 1)
+        if (least := min(distances)) <= 1:
+            is_done = np.array(distances) <= 1
+            # Narrowing copies every block, which costs more than a few cheap columns' steps. But
+            # a column that is far past its goal is on its way to a breakdown.
+            if not self._is_cheap or least < 0.05 or 2 * is_done.sum() > len(is_done):
+                self._retire(is_done)
         return worst, max(distances)
 
     def _retire(self, is_done: np.ndarray) -> None:

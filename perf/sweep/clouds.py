@@ -60,6 +60,20 @@ def _logdet(cloud):
     )
 
 
+def _inverse(function, rtol, cloud):
+    def by_cholesky():
+        root = cloud.root()[0]
+        inverse = scipy.linalg.get_lapack_funcs("trtri", [root])(root, overwrite_c=True)[0]
+        entries = np.array([row[i:] @ row[i:] for i, row in enumerate(inverse)])
+        return entries if function is mfree.diagonal else entries.sum(dtype=float)
+
+    return Contest(
+        lambda: function(cloud.operator(), "inv", shift=_SHIFT, rtol=rtol).value,
+        {"Cholesky": by_cholesky},
+        agrees(3 * rtol),
+    )
+
+
 def _eigh(cloud):
     return Contest(
         lambda: mfree.eigh(cloud.operator(), 10, rtol=cloud.tol).w,
@@ -152,6 +166,8 @@ def _components(cloud):
 CONTESTS = {
     "solve": _solve,
     "logdet": _logdet,
+    "trace": partial(_inverse, mfree.trace, 1e-3),
+    "diagonal": partial(_inverse, mfree.diagonal, 0.05),
     "eigh": _eigh,
     "nystrom": _nystrom,
     "gaussian_likelihood": _likelihood,
