@@ -97,6 +97,15 @@ def test_nystroem_approximates_better_than_even_sampling():
     assert errors[0] < errors[1] / 2
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_nystroem_finds_the_few_points_that_are_left_to_explain(seed):
+    points = gallery.points(20_000, 1)
+    points[:3, 0] = 50, 100, 150
+    model = Nystroem(gamma=1, n_components=20, random_state=seed).fit(points)
+    assert len(set(model.component_indices_)) == 20
+    assert {0, 1, 2} <= set(model.component_indices_)
+
+
 @pytest.mark.parametrize("is_dense", [True, False])
 @pytest.mark.parametrize(
     ("kernel", "y", "options"),

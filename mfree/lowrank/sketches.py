@@ -6,7 +6,6 @@ from copy import deepcopy
 import numpy as np
 import scipy.linalg
 
-from mfree.backends.cpu.threads import serial_blas
 from mfree.backends.space import Block
 from mfree.core.monitor import Monitor
 from mfree.krylov.basis import Basis
@@ -183,15 +182,6 @@ class PivotedSketch(Sketch):
 
 
 SKETCHES = {s.name: s for s in (GaussianSketch, UniformSketch, ImportanceSketch, PivotedSketch)}
-
-
-@serial_blas
-def landmarks(A: Operator, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Distinct columns by randomly pivoted Cholesky, and evenly once nothing is left to explain."""
-    sketch = PivotedSketch(Factor(A, A.dtype, count), rng)
-    sketch.grow_to(count)
-    ranked = np.append(sketch.pivots, rng.permutation(A.shape[1]))
-    return ranked[np.sort(np.unique(ranked, return_index=True)[1])][:count]
 
 
 def cheapest_sketch(A: Operator, size: int) -> type[Sketch]:

@@ -10,7 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import mfree
-from mfree.lowrank.sketches import landmarks
+from mfree.lowrank.landmarks import landmarks
 from mfree.sklearn.kernels import pairwise_options
 
 _ARRAYS = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}

@@ -14,6 +14,7 @@ from mfree.core.costs import PER_BYTE
 
 _ONE = np.ones(1)
 _PANEL_BYTES = 1 << 22
+_SHORT = 4096  # vectors, which cost less to copy than to go through one by one
 
 
 def _workers(block: np.ndarray, passes: int) -> int:
@@ -108,7 +109,7 @@ class CpuSpace(Space):
     def norms(self, source: np.ndarray) -> np.ndarray:
         if not source.size:
             return np.zeros(source.shape[1])
-        if self.is_basis(source):
+        if len(source) > _SHORT and self.is_basis(source):
             return np.concatenate([self.norms(column[:, None]) for column in source.T])
         block = self.as_block(source, source.dtype)
         norms = np.sqrt(self.dots(block, block))
