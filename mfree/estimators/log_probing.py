@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfree.backends.space import Block
+from mfree.core.costs import PER_CALL
 from mfree.estimators.coarse import Coarse
 from mfree.estimators.definiteness import cancelled_by_shift
 from mfree.estimators.formed import FormingIsCheaper, may_form
@@ -34,6 +35,11 @@ _BATCHES_BEFORE_RETHINKING = 3
 def logdet_floor(n: int) -> float:
     """Near zero, 0.1% means 1e-5 on the logarithm of each eigenvalue."""
     return n / 100
+
+
+def step_cost(job: Job) -> float:
+    """Of one step of a batch of probes, with its quadrature."""
+    return job.iteration_cost() + 100 * PER_CALL
 
 
 def require_measurable(plan: Plan, caller: str) -> None:
@@ -195,16 +201,16 @@ class LogProbing:
                 break
             if is_first and pace.calls_for_change(math.sqrt(distance)):
                 return False
-            self._require_cheaper(2 * quadrature.depth)
+            self._require_cheaper(quadrature.depth * step_cost(self.job))
         if not self._is_definite and preconditioner is not None:
             self._look_behind(preconditioner)
         self._records, self.depth, self._is_definite = records, quadrature.depth, True
         self._finish(quadrature)
         return True
 
-    def _require_cheaper(self, steps: float) -> None:
-        """Give way to the exact route if it costs no more than so many steps of the first batch."""
-        if steps * self.job.iteration_cost() >= self._rival and may_form(self.A, self.monitor):
+    def _require_cheaper(self, cost: float) -> None:
+        """Give way to the exact route if it costs no more than that."""
+        if cost >= self._rival and may_form(self.A, self.monitor):
             raise FormingIsCheaper
 
     def _forget(self) -> None:
@@ -238,13 +244,13 @@ class LogProbing:
                 return interval
             needed = min(interval.more_needed(goal), room)
             count = next_batch(needed, interval.count, min(widest, room))
-            each = replace(job, columns=count).iteration_cost()
-            batches = needed / count * each / job.iteration_cost()
+            later = replace(job, columns=count)
+            batches = needed / count * later.iteration_cost() / job.iteration_cost()
             if interval.count == first and self._rethinks(batches):
                 self._forget()
                 count = first
             else:
-                self._require_cheaper(batches * self.depth)
+                self._require_cheaper(needed / count * self.depth * step_cost(later))
 
     def describe(self) -> str:
         probes = f"{len(self._records)} probes of depth {self.depth}"

@@ -21,6 +21,7 @@ from mfree.estimators.log_probing import (
     LogProbing,
     logdet_floor,
     require_measurable,
+    step_cost,
 )
 from mfree.estimators.quadrature import NoLogDeterminant
 from mfree.estimators.sparse_factor import factorising_cost, logdet_by_factors
@@ -151,7 +152,7 @@ class _Routes:
         is_priced = self.nullspace is None and (self._least <= 0 or self.A.shape[0] < _LARGE)
         sparse = factorising_cost(job.A, job.memory) if is_priced else math.inf
         rival = min(dense, sparse)
-        if min(dense / _FEW_STEPS, sparse / _USUAL_STEPS) > job.iteration_cost():
+        if min(dense / _FEW_STEPS, sparse / _USUAL_STEPS) > step_cost(job):
             with suppress(FormingIsCheaper):
                 try:
                     return self._probed(choice, rival)

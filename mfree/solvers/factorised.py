@@ -55,10 +55,14 @@ class Price(NamedTuple):
     @classmethod
     def of(cls, matrix: Any, is_hermitian: bool) -> "Price":
         n, band = matrix.shape[0], Ordering(matrix, is_hermitian)
-        # A good ordering's work goes as the cube of its largest separator, which the band suggests.
-        width = float(np.linalg.norm(band.rows - band.columns)) / max(matrix.nnz, 1) ** 0.5
+        offsets, envelope = np.abs(band.rows - band.columns), np.zeros(n, band.rows.dtype)
+        np.maximum.at(envelope, np.maximum(band.rows, band.columns), offsets)
+        # A good ordering beats elimination within the envelope. Its work goes as the cube of its
+        # largest separator, which the band suggests.
+        width = float(np.linalg.norm(offsets)) / max(matrix.nnz, 1) ** 0.5
+        work = min(10 * float(np.linalg.norm(envelope)) ** 2, 2000 * width**3)
         entries = 2 * min(n * (band.width + 1), 8 * width**2 + 8 * matrix.nnz)
-        return cls(50 * min(n * width**2, 40 * width**3), entries, n / max(band.width, 1))
+        return cls(work + 5000 * matrix.nnz, entries, n / max(band.width, 1))
 
     def fits(self, memory: float, dtype: np.dtype) -> bool:
         return self.entries * 2 * dtype.itemsize <= memory
