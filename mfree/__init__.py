@@ -19,8 +19,9 @@ from mfree.operators.convert import asoperator
 from mfree.operators.convolution import Convolution
 from mfree.operators.derived import Centered, Dilation, Gram
 from mfree.operators.diagonal import Diagonal, Identity
-from mfree.operators.factored import Kronecker, LowRank
 from mfree.operators.kernel import Kernel
+from mfree.operators.kronecker import Kronecker
+from mfree.operators.low_rank import LowRank
 from mfree.operators.toeplitz import Circulant, Toeplitz
 from mfree.solvers.inverse import Inverse
 from mfree.solvers.linear import lstsq, minres, pcg, solve

@@ -12,9 +12,10 @@ from mfree import gallery, pcg, solve
 from mfree.backends.cpu import neighbours
 from mfree.lowrank.woodbury import Woodbury
 from mfree.operators.terms import Terms
+from mfree.operators.toeplitz import CirculantBasis
 from mfree.preconditioners.banded import Band, BandedCholesky
-from mfree.preconditioners.circulant import CirculantInverse
 from mfree.preconditioners.dense_factor import DenseCholesky
+from mfree.preconditioners.diagonalised import DiagonalisedInverse
 from mfree.preconditioners.inverse_factor import InverseFactor
 from mfree.preconditioners.jacobi import Jacobi
 
@@ -53,7 +54,12 @@ OWN = {
     "Vecchia": lambda: inverse_factor(cloud(), 10),
     "Nyström and Vecchia": lambda: inverse_factor(cloud(), 10, low_rank_factor()),
     "banded": lambda: banded(mesh(complex)),
-    "circulant": lambda: CirculantInverse(np.geomspace(1, 50, 72), np.dtype(complex), 0.5),
+    "circulant": lambda: DiagonalisedInverse(
+        CirculantBasis(np.fft.ifft(np.geomspace(1, 50, 72))), np.dtype(complex), 0.5
+    ),
+    "cosine": lambda: DiagonalisedInverse(
+        mfree.Convolution([[1, 2, 1]] * 3, (8, 9)).eigenbasis(is_squared=True), np.dtype(float), 0.5
+    ),
     "dense": lambda: DenseCholesky(mesh(complex), np.dtype(complex), np.dtype(complex)),
     "dense in float32": lambda: DenseCholesky(cloud(), np.dtype("f"), np.dtype(float)),
 }

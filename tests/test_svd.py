@@ -220,3 +220,17 @@ def test_what_cannot_fit_is_refused_with_its_size():
     ]:
         with pytest.raises(MemoryError, match="GB"):
             svd(A, **options)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_vectors_stay_orthonormal_where_divide_and_conquer_loses_that(monkeypatch):
+    matrix, exact = gallery.with_singular_values(0.9 ** np.arange(60), (80, 60)), np.linalg.svd
+
+    def skewed(*arguments):
+        left, values, right = exact(*arguments)
+        return left, values, right + 1e-11 * right[0]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np.linalg, "svd", skewed)
+        result = svd(matrix, 5, route="dilation")
+    check_svd(result, matrix)

@@ -13,3 +13,8 @@ def matmul_cost(rows: int, depth: int, columns: float, itemsize: int) -> float:
     """The cost of `(rows × depth) @ (depth × columns)`: its flops, or else its traffic."""
     traffic = PER_BYTE * itemsize * (rows * depth + (rows + depth) * columns)
     return max(rows * depth * columns * itemsize / 4, traffic)
+
+
+def decomposition_cost(order: float) -> float:
+    """Of all eigenpairs of a Hermitian matrix."""
+    return order**2 * (5000 + 10 * order)

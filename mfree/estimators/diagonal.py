@@ -36,12 +36,13 @@ from mfree.estimators.sources import Quadratures, outlying, size_and_rank
 from mfree.krylov.basis import Basis
 from mfree.operators.algebra import shifted
 from mfree.operators.base import Operator
+from mfree.operators.eigenbasis import Eigenbasis
 from mfree.operators.entry import public
 from mfree.operators.probes import is_hermitian, watched
 from mfree.operators.spectrum import Spectrum
 
 _DOUBLE = np.dtype(np.float64)
-_FIRST_PROBES = 24
+_FIRST_PROBES, _USUAL_PRODUCTS = 24, 5000
 _TRUNCATION = 0.05  # of the goal: low, since it may gather in a few entries
 
 
@@ -83,16 +84,33 @@ def diagonal(
         else:
             problem = Problem.pose(given, f, shift, monitor, memory)
             whole = problem.A
+            if basis := problem.cheap_eigenbasis(2, _USUAL_PRODUCTS):
+                found = _by_eigenbasis(problem, basis)
+                return _from_host(problem, *found, "exact, from the known eigenvectors")
             cost = forming_cost(whole, problem.cubes(12), monitor, problem.memory)
             rival = 0 if whole.is_diagonal else problem.products_worth(cost)
         probing = _Probing(whole, problem, monitor, as_generator(rng), memory)
         if rival > 4 * _FIRST_PROBES * probing.depth:
             with suppress(FormingIsCheaper):
                 return probing.run(rival)
-        values, errors = (whole.diagonal_entries(), None) if problem is None else _formed(problem)
-        block = whole.domain.from_host(values[:, None], probing.dtype)
-        errors = None if errors is None else whole.domain.from_host(errors[:, None], _DOUBLE)
-        return _exact(whole, block, errors, "exact, from every column", monitor)
+        if problem is not None:
+            return _from_host(problem, *_formed(problem), "exact, from every column")
+        block = whole.domain.from_host(whole.diagonal_entries()[:, None], whole.dtype)
+        return _exact(whole, block, None, "exact, from every column", monitor)
+
+
+def _from_host(problem: Problem, values: np.ndarray, errors: np.ndarray, method: str) -> Estimate:
+    A = problem.A
+    block = A.domain.from_host(values[:, None], problem.single_valued_dtype(A.dtype))
+    return _exact(A, block, A.domain.from_host(errors[:, None], _DOUBLE), method, problem.monitor)
+
+
+def _by_eigenbasis(problem: Problem, basis: Eigenbasis) -> tuple[np.ndarray, np.ndarray]:
+    """The diagonal and its rounding errors."""
+    problem.single_valued_dtype(problem.A.dtype)  # which refuses an f with several values
+    values, errors = problem.on_spectrum(basis.spectrum)
+    stray = 8 * np.finfo(float).eps * np.abs(values).max()
+    return basis.diagonal(values), basis.diagonal(errors) + stray
 
 
 def _formed(problem: Problem) -> tuple[np.ndarray, np.ndarray]:

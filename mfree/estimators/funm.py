@@ -20,6 +20,8 @@ from mfree.operators.entry import public
 from mfree.operators.probes import watched
 from mfree.solvers.solver import callable_options
 
+_USUAL_STEPS = 60
+
 
 @public
 @serial_blas
@@ -63,7 +65,10 @@ def funm_multiply(
             start = start if len(live) == len(lengths) else space.take_columns(start, live)
             route = _by_solves if problem.is_for_preconditioner("inv", tolerance) else _by_lanczos
             try:
-                images, absolute, method, is_at_rounding = route(problem, start, tolerance)
+                found = _by_eigenbasis(problem, start, tolerance) or route(
+                    problem, start, tolerance
+                )
+                images, absolute, method, is_at_rounding = found
             except FormingIsCheaper:
                 images, absolute = _by_eigenpairs(problem, start)
                 method, is_at_rounding = "exact, from every column", True
@@ -123,6 +128,29 @@ def _by_solves(
     solves, budget = Solves(problem, as_generator(None), batches=1), problem.monitor.budget
     images, errors = solves.images(block, lambda norms: tolerance * norms)
     return images, errors, solves.describe(), budget == math.inf and not problem.monitor.stopped
+
+
+def _by_eigenbasis(
+    problem: Problem, block: Block, tolerance: float
+) -> tuple[Block, np.ndarray, str, bool] | None:
+    """None too where f is huge on eigenvectors that the block may lack, as Lanczos would find."""
+    space, columns = problem.A.domain, block.shape[1]
+    if (basis := problem.cheap_eigenbasis(2 * columns, _USUAL_STEPS * columns)) is None:
+        return None
+    try:
+        values, rounding = problem.on_spectrum(basis.spectrum)
+    except ValueError:
+        return None
+    b = space.copy(block, problem.double_dtype(block.dtype))
+    dtype = b.dtype if values.dtype.kind == "c" else problem.double_dtype(problem.A.dtype)
+    with np.errstate(all="ignore"):
+        images, moved = (basis.with_values(own, dtype).times(b) for own in (values, rounding))
+        stray = 32 * np.finfo(b.dtype).eps * np.abs(values).max() * space.norms(b)
+        images = space.as_block(images, block.dtype)
+    norms = space.norms(images)
+    errors = space.norms(moved) + stray + np.finfo(block.dtype).eps * norms
+    is_met = (errors <= tolerance * norms).all()
+    return (images, errors, "exact, from the known eigenvectors", True) if is_met else None
 
 
 def _by_eigenpairs(problem: Problem, block: Block) -> tuple[Block, np.ndarray]:

@@ -17,8 +17,10 @@ from mfree.estimators.functions import Function, snapped
 from mfree.estimators.interval import products_left
 from mfree.estimators.suspects import Survey
 from mfree.operators.algebra import shifted
+from mfree.operators.eigenbasis import Eigenbasis, known_eigenbasis
 from mfree.operators.probes import norm_estimate, require_hermitian
 from mfree.operators.spectrum import Spectrum
+from mfree.operators.terms import Terms
 from mfree.operators.views import Counted
 from mfree.solvers.factorised import sparse_entries
 
@@ -87,6 +89,12 @@ class Problem:
         nodes = snapped(spectrum.values, noise, self.A.shape[0], self.A.dtype)
         values = self.f(nodes)
         return values, self.f.sensitivities(nodes, values, noise)
+
+    def cheap_eigenbasis(self, columns: int, products: float) -> Eigenbasis | None:
+        """A's own, if it has one that serves so many columns for the cost of those products."""
+        basis = known_eigenbasis(Terms.of(self.A.operator))
+        is_cheap = basis and self.products_worth(basis.setup_cost + columns * basis.cost) < products
+        return basis if is_cheap else None
 
     def cubes(self, of_eigenvalues: float) -> float:
         """The flops over n³ that the formed matrix takes: fewer if `by_cholesky` is sure to do."""

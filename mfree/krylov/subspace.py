@@ -71,9 +71,13 @@ def eigenpairs(matrix: np.ndarray, order: Order) -> tuple[np.ndarray, np.ndarray
 
 def triplets(matrix: np.ndarray, order: Order | None = None, *, full: bool = False) -> tuple:
     """(s, V, U), with `matrix · V = U · s`."""
+    # Divide and conquer fails on rare matrices, and may lose orthogonality among tiny values.
     try:
         left, values, right = np.linalg.svd(matrix, full)
-    except np.linalg.LinAlgError:  # divide and conquer fails on rare matrices
+        loss = np.abs(right @ right.conj().T - np.eye(len(right))).max(initial=0)
+    except np.linalg.LinAlgError:
+        loss = np.inf
+    if loss > 100 * np.finfo(matrix.dtype).eps:
         left, values, right = scipy.linalg.svd(matrix, full, lapack_driver="gesvd")
     chosen = slice(None) if order is None else order(values)
     return values[chosen], right.conj().T[:, chosen], left[:, chosen]

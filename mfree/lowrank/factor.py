@@ -65,7 +65,7 @@ class Factor:
         return self._absorb(columns, space.rows(columns, indices), size)
 
     def append(self, basis: Block, lengths: np.ndarray) -> None:
-        """Take orthonormal columns, scaled to these lengths, as part of the factor."""
+        """Take columns, times these lengths, into the factor. `level` wants them orthonormal."""
         new = self._claim(len(lengths))
         self.space.assign(new, basis)
         self.space.scale(new, lengths)

@@ -145,6 +145,10 @@ class Scaled(_Derived):
         self.operator.read_columns(indices, out)
         self.codomain.scale(out, self.scalar)
 
+    def eigenbasis(self, *, is_squared: bool) -> Any:
+        basis = self.operator.eigenbasis(is_squared=True) if is_squared else None
+        return basis and basis.changed(abs(self.scalar) ** 2)
+
     def linear_terms(self) -> list[tuple[complex, Operator]]:
         return [(self.scalar * factor, part) for factor, part in self.operator.linear_terms()]
 
@@ -276,6 +280,11 @@ class Product(Composite):
                 return None
             self.domain.weigh(diagonal, self.domain.copy(total), total)
         return total
+
+    def eigenbasis(self, *, is_squared: bool) -> Any:
+        if is_squared or not self.hermitian or len(self.factors) != 2:
+            return None
+        return self.factors[1].eigenbasis(is_squared=True)
 
     def read_columns(self, indices: np.ndarray, out: Block) -> None:
         factors, weights = list(self.factors), np.ones(len(indices))

@@ -128,6 +128,14 @@ class Operator(LinearOperator):
 
     def known_eigenvalues(self) -> Any:
         """The `operators.spectrum.Spectrum` of a Hermitian operator, if it takes no products."""
+        return (basis := self.eigenbasis(is_squared=False)) and basis.spectrum
+
+    def eigenbasis(self, *, is_squared: bool) -> Any:
+        """The `operators.eigenbasis.Eigenbasis` of a Hermitian A, or of AᴴA, if it has one."""
+        return None
+
+    def known_factor(self) -> Block | None:
+        """An F with few columns and `A = F Fᴴ`, to be read only."""
         return None
 
     def toeplitz_column(self) -> np.ndarray | None:

@@ -12,6 +12,7 @@ from mfree.backends.cpu.space import CpuSpace
 from mfree.backends.cpu.threads import workers_for
 from mfree.core.checks import check_array, check_choice, check_dims
 from mfree.operators.base import Operator
+from mfree.operators.convolution_basis import ConvolutionBasis
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "symmetric", "wrap": "wrap", "constant": None}
 
@@ -92,6 +93,12 @@ class Convolution(Operator):
         taps, lines = taps.astype(out.dtype, copy=False), out.reshape(len(starts), -1)
         workers = workers_for(out.size * (20 + 3 * len(taps)))
         stencil.correlate(workers, padded.ravel(), starts, offsets, taps, lines)
+
+    def eigenbasis(self, *, is_squared: bool) -> ConvolutionBasis | None:
+        is_normal = self.mode == "wrap" or (self.mode == "reflect" and self.hermitian)
+        if not is_normal or not (is_squared or self.hermitian):
+            return None
+        return ConvolutionBasis(self.psf, self.domain, self.mode == "reflect", is_squared)
 
     def cost(self, columns: float) -> float:
         return self._cost * columns

@@ -23,9 +23,19 @@ class Spectrum(NamedTuple):
         """Values whose errors are relative to the largest."""
         return cls(values, np.full(len(values), 4 * eps * np.abs(values).max()))
 
+    @classmethod
+    def of_symbol(cls, symbol: np.ndarray, is_squared: bool) -> "Spectrum":
+        """From the eigenvalues that an FFT gave: of a Hermitian A, or of AᴴA for a normal one."""
+        values, noise = cls.normwise(symbol.ravel(), float(np.finfo(float).eps))
+        sizes = np.abs(values)
+        return cls(sizes**2, noise * (2 * sizes + noise)) if is_squared else cls(values.real, noise)
+
     def padded(self, size: int) -> "Spectrum":
         """With exact zeros up to that size."""
         return Spectrum(*(np.pad(part, (0, size - len(part))) for part in self))
+
+    def scaled(self, scale: float) -> "Spectrum":
+        return Spectrum(scale * self.values, abs(scale) * self.noise)
 
     def shifted(self, shift: float) -> "Spectrum":
         return Spectrum(self.values + shift, self.noise + np.spacing(abs(shift)))
@@ -48,4 +58,4 @@ def known_spectrum(A: Operator) -> Spectrum | None:
         return Spectrum(values + terms.shift, eps * (np.abs(values) + abs(terms.shift)))
     (scale, part), *more = terms.others
     own = None if more or terms.rows is not None else part.known_eigenvalues()
-    return own and Spectrum(scale * own.values, abs(scale) * own.noise).shifted(terms.shift)
+    return own and own.scaled(scale).shifted(terms.shift)

@@ -6,11 +6,12 @@ import numpy as np
 import scipy.fft
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mfree.backends.cpu.fourier import FourierFilter
+from mfree.backends.cpu.fourier import FourierFilter, fourier_cost
 from mfree.backends.cpu.space import CpuSpace
 from mfree.core.checks import check_array
 from mfree.core.costs import PER_BYTE
 from mfree.operators.base import Operator
+from mfree.operators.eigenbasis import Eigenbasis
 from mfree.operators.spectrum import Spectrum
 
 
@@ -71,9 +72,8 @@ class Circulant(Toeplitz):
         column = check_array(c, "c", ndim=[1])
         super().__init__(column, np.roll(column[::-1], 1))
 
-    def known_eigenvalues(self) -> Spectrum:
-        column = self.toeplitz_column().astype(np.complex128)
-        return Spectrum.normwise(scipy.fft.fft(column).real, np.finfo(float).eps)
+    def eigenbasis(self, *, is_squared: bool) -> Eigenbasis:
+        return CirculantBasis(self.toeplitz_column(), is_squared)
 
     def _circulant_column(self) -> np.ndarray:
         n = self.shape[0]
@@ -81,3 +81,22 @@ class Circulant(Toeplitz):
         return (
             self._band[n - 1 :] if scipy.fft.next_fast_len(n) == n else super()._circulant_column()
         )
+
+
+class CirculantBasis(Eigenbasis):
+    name = "circulant"
+
+    def __init__(self, column: np.ndarray, is_squared: bool = False) -> None:
+        self._column, self._is_squared = column, is_squared
+        self.setup_cost = self.cost = fourier_cost(len(column))
+
+    def _own_spectrum(self) -> Spectrum:
+        symbol = scipy.fft.fft(self._column.astype(np.complex128))
+        return Spectrum.of_symbol(symbol, self._is_squared)
+
+    def with_values(self, values: np.ndarray, dtype: np.dtype) -> Operator:
+        column = scipy.fft.ifft(values)
+        return Circulant((column if dtype.kind == "c" else column.real).astype(dtype))
+
+    def diagonal(self, values: np.ndarray) -> np.ndarray:
+        return np.full(len(values), values.mean())

@@ -50,6 +50,12 @@ class View(Operator):
     def known_eigenvalues(self) -> Any:
         return self.operator.known_eigenvalues()
 
+    def eigenbasis(self, *, is_squared: bool) -> Any:
+        return self.operator.eigenbasis(is_squared=is_squared)
+
+    def known_factor(self) -> Block | None:
+        return self.operator.known_factor()
+
     def toeplitz_column(self) -> np.ndarray | None:
         return self.operator.toeplitz_column()
 

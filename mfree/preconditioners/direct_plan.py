@@ -1,4 +1,4 @@
-"""Choosing a preconditioner that is nearly the inverse: a dense factor, or a circulant."""
+"""Choosing a preconditioner that is nearly the inverse: a dense factor, or a fast transform."""
 
 import math
 from contextlib import suppress
@@ -10,9 +10,10 @@ from mfree.core.costs import matmul_cost
 from mfree.core.errors import NotDefiniteError
 from mfree.operators.algebra import shifted
 from mfree.operators.base import Operator, real_dtype
+from mfree.operators.eigenbasis import Eigenbasis, known_eigenbasis
 from mfree.operators.terms import Terms
-from mfree.preconditioners.circulant import CirculantInverse, nearby_eigenvalues
 from mfree.preconditioners.dense_factor import DenseCholesky, factor_cost, factor_dtype
+from mfree.preconditioners.diagonalised import DiagonalisedInverse, nearby_circulant
 from mfree.preconditioners.plan import AutomaticPlan, Job, Outlook
 
 # A circulant does not repay its products where its eigenvalues vary by less than this factor.
@@ -24,17 +25,30 @@ def _dense(A: Operator, stored: np.dtype, dtype: np.dtype, more: float) -> Dense
 
 
 class DirectPlan(AutomaticPlan):
-    # A dense factor is taken at once if it costs less than this many iterations.
+    # An inverse is taken at once if it costs less than this many iterations.
     _FEW_ITERATIONS = 15
 
     def __init__(self, job: Job, terms: Terms, shifts: int = 1) -> None:
         super().__init__(job, terms)
-        self._copies, self._has_dense, self._had_circulant = shifts, False, False
+        self._copies, self._has_inverse, self._had_circulant = shifts, False, False
         self._built = 0.0  # what a subclass has spent on set-up
         self._dense_cost = self._price_dense()
-        is_small = self._dense_cost < self._FEW_ITERATIONS * job.iteration_cost()
-        if not (is_small and self._adopt_dense()):
+        self._eigenbasis, few = known_eigenbasis(terms), self._FEW_ITERATIONS * job.iteration_cost()
+        if not (self._try_eigenbasis(few) or (self._dense_cost < few and self._adopt_dense())):
             self._adopt_circulant(is_averaged=False)
+
+    def _is_invertible(self, basis: Eigenbasis) -> bool:
+        values, eps = basis.spectrum.values, np.finfo(self.job.A.dtype).eps
+        return bool(values.min() > 100 * eps * values.max())
+
+    def _try_eigenbasis(self, budget: float) -> bool:
+        basis, job = self._eigenbasis, self.job
+        if basis is None or basis.setup_cost + 2 * basis.cost * job.columns * job.repeats > budget:
+            return False
+        self._eigenbasis = None
+        if self._is_invertible(basis):
+            self._has_inverse = self._adopt(partial(DiagonalisedInverse, basis, job.own_dtype))
+        return self._has_inverse
 
     def _price_dense(self) -> float:
         """Of a dense factor for each shift, and the few iterations that it leaves."""
@@ -52,22 +66,27 @@ class DirectPlan(AutomaticPlan):
         self._dense_cost, job = math.inf, self.job
         with suppress(NotDefiniteError):
             build = partial(_dense, job.A, self._stored, job.own_dtype)
-            self._has_dense = self._adopt(cache(build))  # each round asks for every shift's
-        return self._has_dense
+            self._has_inverse = self._adopt(cache(build))  # each round asks for every shift's
+        return self._has_inverse
 
     def _adopt_circulant(self, *, is_averaged: bool) -> bool:
         if self._had_circulant or self.job.keeps_range:
             return False
-        values = nearby_eigenvalues(self.terms, is_averaged)
-        self._had_circulant = is_averaged
-        if values is None or values.max() < _FLAT_SYMBOL * values.min():
+        basis, self._had_circulant = nearby_circulant(self.terms, is_averaged), is_averaged
+        if basis is None or not self._is_invertible(basis):
+            return False
+        if basis.spectrum.values.max() < _FLAT_SYMBOL * basis.spectrum.values.min():
             return False
         self._had_circulant = True
-        return self._adopt(partial(CirculantInverse, values, self.job.own_dtype))
+        return self._adopt(partial(DiagonalisedInverse, basis, self.job.own_dtype))
 
     def improve(self, outlook: Outlook) -> bool:
+        if self._has_inverse:
+            return False
+        if self._try_eigenbasis(self._remaining_cost(outlook)):
+            return True
         # Fast decay shows in the first steps, and an averaged circulant would spoil it.
-        is_slow = outlook.done > 20 and outlook.remaining > 60 and not self._has_dense
+        is_slow = outlook.done > 20 and outlook.remaining > 60
         if is_slow and self._adopt_circulant(is_averaged=True):
             return True
         # An early rate is pessimistic, so a dense factor waits until about as much has been spent.

@@ -45,7 +45,7 @@ class KernelPlan(LowRankPlan):
         is_safe = 1e-20 < largest < 1e20 and terms.least_shift() > noise
         self._may_mix = is_safe and job.dtype == np.float64 and self._local.dimension > 3
         # A product costs so much that it is not worth spending any to see whether CG is slow.
-        if not self._is_hopeless and not self._has_dense:
+        if not self._is_hopeless and not self._has_inverse:
             try:
                 self._start()
             except NotDefiniteError:  # a user's function need not be a positive definite one
@@ -53,7 +53,7 @@ class KernelPlan(LowRankPlan):
 
     @property
     def tolerates_float32(self) -> bool:  # type: ignore[override]
-        return self._may_mix and self._has_vecchia and not self._has_dense
+        return self._may_mix and self._has_vecchia and not self._has_inverse
 
     def _rank_beside(self, rung: int) -> int:
         """Beyond this, more neighbours do more good than more of the Nyström factor."""

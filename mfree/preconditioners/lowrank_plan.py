@@ -15,6 +15,7 @@ from mfree.core.errors import NotDefiniteError
 from mfree.lowrank.factor import Factor
 from mfree.lowrank.sketches import GaussianSketch, Sketch, cheapest_sketch
 from mfree.lowrank.woodbury import Woodbury, WoodburyPath, rounding_floor
+from mfree.operators.base import Operator
 from mfree.operators.terms import Terms
 from mfree.operators.views import Counted
 from mfree.preconditioners.direct_plan import DirectPlan
@@ -46,6 +47,21 @@ class LowRankPlan(DirectPlan):
         self._keep_to_budget()
         self._least = max(terms.least_shift(), 0)  # what the model takes for μ
         self._level = math.inf  # of what the present preconditioner leaves
+        if len(terms.others) == 1 and not self._has_inverse:
+            self._try_known_factor(*terms.others[0])
+
+    def _try_known_factor(self, scale: float, part: Operator) -> None:
+        """A low-rank matrix is its own Nyström approximation."""
+        job, given = self.job, part.known_factor()
+        if given is None or scale <= 0 or (rank := given.shape[1]) > self._capacity:
+            return
+        if 2 * self._n * rank**2 + rank**3 > 2 * self._FEW_ITERATIONS * job.iteration_cost():
+            return
+        factor = Factor(self._rest, job.own_dtype, rank)
+        factor.append(given, np.full(rank, math.sqrt(scale)))
+        total = float(np.square(factor.space.norms(factor.columns)).sum())
+        if self.terms.least_shift() > rounding_floor(total, factor.dtype):
+            self._has_inverse = self._adopt(partial(_nystrom, factor, self.terms))
 
     def _keep_to_budget(self) -> None:
         """A Gaussian sketch may take half of the products that some steps would leave."""
@@ -147,7 +163,7 @@ class LowRankPlan(DirectPlan):
             return True
         self._keep_to_budget()
         try:
-            return not (self._is_hopeless or self._has_dense) and self._improve(outlook)
+            return not (self._is_hopeless or self._has_inverse) and self._improve(outlook)
         except NotDefiniteError:  # only the shifted operator has to be definite
             self._is_hopeless = True
             return False
@@ -187,7 +203,6 @@ class LowRankPlan(DirectPlan):
     def for_shifts(self, shifts: np.ndarray) -> Any:
         if getattr(self._build, "func", None) is not _nystrom or self.terms.rows is not None:
             return super().for_shifts(shifts)
-        assert self._sketch is not None
-        factor, current = self._sketch.factor, self.preconditioner
+        factor, current = self._build.args[0], self.preconditioner
         gram = factor.gram()[: current.rank, : current.rank]
         return WoodburyPath(factor.space, current.basis, gram, current.rest + shifts)

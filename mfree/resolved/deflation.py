@@ -7,7 +7,7 @@ import numpy as np
 from mfree.operators.base import Operator
 from mfree.operators.convert import asoperator
 from mfree.operators.diagonal import Identity
-from mfree.operators.factored import LowRank
+from mfree.operators.low_rank import LowRank
 from mfree.operators.views import View
 from mfree.resolved.found import Found, Options, Scale, Search
 

@@ -18,11 +18,6 @@ def projection_cost(rows: int, vectors: float | np.ndarray, width: float) -> np.
     return np.multiply(rows * (20 + 5.0 * width), vectors)
 
 
-def decomposition_cost(order: float) -> float:
-    """Of all eigenpairs of a Hermitian matrix."""
-    return order**2 * (5000 + 10 * order)
-
-
 @dataclass(frozen=True)
 class Effort:
     """For an operator M, with a basis of vectors of `rows` entries in all."""

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from mfree.backends.cpu.threads import release_blas_for
-from mfree.spectral.effort import decomposition_cost
+from mfree.core.costs import decomposition_cost
 from mfree.spectral.target import Target
 
 

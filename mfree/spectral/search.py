@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mfree.core.costs import decomposition_cost
 from mfree.krylov.subspace import Ritz, Subspace
-from mfree.spectral.effort import Effort, decomposition_cost
+from mfree.spectral.effort import Effort
 from mfree.spectral.target import Target
 
 # Room for the rounding that the recomputed residual will show.

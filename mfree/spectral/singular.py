@@ -9,6 +9,7 @@ import numpy as np
 from mfree.backends.cpu import blas
 from mfree.backends.cpu.threads import release_blas_for
 from mfree.backends.space import Block
+from mfree.core.costs import decomposition_cost
 from mfree.core.monitor import Monitor
 from mfree.krylov.davidson import GolubKahanDavidson
 from mfree.krylov.lanczos import GolubKahan
@@ -21,7 +22,6 @@ from mfree.operators.views import Counted
 from mfree.solvers.factorised import Price, sparse_entries
 from mfree.solvers.linear import lstsq
 from mfree.spectral import methods
-from mfree.spectral.effort import decomposition_cost
 from mfree.spectral.gram_inverse import GramInverse
 from mfree.spectral.lapack import eigenpairs_cost, is_partial, wanted_eigenpairs
 from mfree.spectral.leading import LeadingSketch

@@ -66,13 +66,20 @@ def _deblur(signal):
     A = sla.LinearOperator(
         (image.size,) * 2, by(scipy.ndimage.convolve), by(scipy.ndimage.correlate), dtype=psf.dtype
     )
+
+    def by_fft():
+        centred = np.roll(np.pad(psf, (0, side - 7)), (-3, -3), (0, 1))
+        symbol = scipy.fft.fft2(centred)
+        gains = symbol.conj() / (np.abs(symbol) ** 2 + 0.01)
+        return scipy.fft.ifft2(gains * scipy.fft.fft2(image)).ravel()
+
     return Contest(
         lambda: (
             mfree.lstsq(
                 mfree.Convolution(psf, dims, mode="wrap"), image.ravel(), shift=0.01, rtol=tol
             ).x
         ),
-        {"lsqr": lambda: sla.lsqr(A, image.ravel(), 0.1, tol / 5, tol / 5)[0]},
+        {"lsqr": lambda: sla.lsqr(A, image.ravel(), 0.1, tol / 5, tol / 5)[0], "FFT": by_fft},
         agrees(1e3 * tol),
     )
 

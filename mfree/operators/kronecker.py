@@ -1,61 +1,24 @@
-"""Operators given by their factors: low-rank and Kronecker products."""
+"""Kronecker products of any operators."""
 
 import math
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 
 from mfree.backends.cpu.space import CpuSpace
-from mfree.core.checks import check_array
-from mfree.core.costs import PER_BYTE
+from mfree.core.costs import PER_BYTE, decomposition_cost
 from mfree.core.monitor import Monitor
 from mfree.operators.algebra import Product
-from mfree.operators.base import Composite, Operator
+from mfree.operators.base import Composite, Operator, real_dtype
 from mfree.operators.convert import asoperator
+from mfree.operators.derived import Gram
+from mfree.operators.diagonal import Diagonal
+from mfree.operators.eigenbasis import Eigenbasis
 from mfree.operators.probes import is_hermitian
 from mfree.operators.spectrum import Spectrum, known_spectrum
-from mfree.operators.stored import Dense
 
-_LARGEST_FORMED = 4096  # Kronecker factor
-_EPS = float(np.finfo(np.float64).eps)
-
-
-class LowRank(Product):
-    """The matrix `U Vᴴ`, or the positive semidefinite `U Uᴴ`. A 1-D factor is one column."""
-
-    def __init__(self, U: Any, V: Any = None) -> None:
-        left = _factor(U, "U")
-        right = left if V is None else _factor(V, "V")
-        if left.shape[1] != right.shape[1]:
-            raise ValueError(f"U has {left.shape[1]} columns, but V has {right.shape[1]}")
-        super().__init__(left, right.H)
-        self._left, self._right = left, right
-
-    def known_diagonal(self) -> np.ndarray:
-        return np.einsum("ij,ij->i", self._left.array, self._right.array.conj())[:, None]
-
-    def known_eigenvalues(self) -> Spectrum:
-        double = np.promote_types(self.dtype, np.float64)
-        left = self._left.array.astype(double)
-        if self._left is self._right:
-            roots = np.linalg.svdvals(left)
-            return Spectrum(roots**2, 8 * _EPS * roots[0] * roots).padded(len(left))
-        basis, mixing = np.linalg.qr(left)
-        core = mixing @ (self._right.array.conj().T @ basis)
-        return Spectrum.of_matrix(core, _EPS).padded(len(left))
-
-    def column_cost(self) -> float:
-        return self._left.cost(64) / 64
-
-    def read_columns(self, indices: np.ndarray, out: np.ndarray) -> None:
-        weights = self._right.array[indices].conj().T.astype(out.dtype)
-        self.codomain.assign(out, self._left.times(weights))
-
-
-def _factor(values: Any, name: str) -> Dense:
-    array = check_array(values, name, ndim=[1, 2])
-    return Dense(array.reshape(len(array), -1), name)
+_LARGEST_FORMED = 4096  # factor
 
 
 class Kronecker(Composite):
@@ -90,12 +53,17 @@ class Kronecker(Composite):
         return self._outer([factor.known_diagonal() for factor in self.factors], self.dtype)
 
     def known_eigenvalues(self) -> Spectrum | None:
-        spectra = []
-        for factor in self.factors:
-            if factor.shape[0] != factor.shape[1] or not is_hermitian(factor, Monitor("")):
-                return None
-            spectra.append(known_spectrum(factor) or _formed_spectrum(factor))
+        if not all(map(_is_hermitian, self.factors)):
+            return None
+        spectra = [known_spectrum(factor) or _formed_spectrum(factor) for factor in self.factors]
         return None if None in spectra else reduce(Spectrum.kronecker, spectra)  # type: ignore[arg-type]
+
+    def eigenbasis(self, *, is_squared: bool) -> Eigenbasis | None:
+        if max(factor.shape[1] for factor in self.factors) > _LARGEST_FORMED:
+            return None
+        if is_squared:
+            return _KroneckerBasis([Gram(factor) for factor in self.factors])
+        return _KroneckerBasis(self.factors) if all(map(_is_hermitian, self.factors)) else None
 
     def known_column_squares(self) -> np.ndarray | None:
         return self._outer([factor.known_column_squares() for factor in self.factors], np.float64)
@@ -117,6 +85,10 @@ class Kronecker(Composite):
         out.T[...] = rows
 
 
+def _is_hermitian(factor: Operator) -> bool:
+    return factor.shape[0] == factor.shape[1] and is_hermitian(factor, Monitor(""))
+
+
 def _formed_spectrum(factor: Operator) -> Spectrum | None:
     if factor.shape[0] > _LARGEST_FORMED:
         return None
@@ -135,3 +107,35 @@ def _along_each_axis(factors: list[Operator], x: np.ndarray, out: np.ndarray) ->
             factor.codomain.assign(moved, factor.times(block))
         tensor = moved.T
     CpuSpace(len(out)).assign(out, tensor.reshape(x.shape[1], -1).T)
+
+
+class _KroneckerBasis(Eigenbasis):
+    """The Kronecker product of the eigenvectors of Hermitian factors, which are formed."""
+
+    name = "Kronecker"
+
+    def __init__(self, factors: list[Operator]) -> None:
+        self._factors, orders = factors, [factor.shape[0] for factor in factors]
+        self.setup_cost = sum(f.forming_cost() + decomposition_cost(f.shape[0]) for f in factors)
+        self.cost = math.prod(orders) * sum(4.0 * order + 200 for order in orders)
+
+    @cached_property
+    def _parts(self) -> list[tuple[Spectrum, np.ndarray]]:
+        parts = []
+        for matrix, eps in (factor.on_host() for factor in self._factors):
+            values, vectors = np.linalg.eigh(matrix)
+            parts.append((Spectrum.normwise(values, eps), vectors))
+        return parts
+
+    def _own_spectrum(self) -> Spectrum:
+        return reduce(Spectrum.kronecker, (spectrum for spectrum, _ in self._parts))
+
+    def with_values(self, values: np.ndarray, dtype: np.dtype) -> Operator:
+        def rounded(array: np.ndarray) -> np.ndarray:
+            return array.astype(dtype if array.dtype.kind == "c" else real_dtype(dtype))
+
+        Q = Kronecker(*(rounded(vectors) for _, vectors in self._parts))
+        return Product(Q, Diagonal(rounded(values)), Q.H)
+
+    def diagonal(self, values: np.ndarray) -> np.ndarray:
+        return Kronecker(*(np.abs(vectors) ** 2 for _, vectors in self._parts)) @ values
