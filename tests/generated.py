@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import scipy.linalg
+import scipy.ndimage
 import scipy.sparse
 import scipy.sparse.linalg
 from helpers import DTYPES, RADIAL, draw, hidden, hidden_with_matmat, kernel_matrix
@@ -33,7 +34,7 @@ WRAPPERS = {
     "LinearOperator": scipy.sparse.linalg.aslinearoperator,
     "sum": lambda matrix: 0.5 * hidden(matrix) + scipy.sparse.coo_array(matrix / 2),
 }
-STRUCTURES = ["diagonal", "circulant", "low rank", "Kronecker", "kernel", "mesh"]
+STRUCTURES = ["diagonal", "circulant", "convolution", "low rank", "Kronecker", "kernel", "mesh"]
 CHOICES = {
     "kind": [*WRAPPERS, *STRUCTURES],
     "dtype": DTYPES,
@@ -73,6 +74,11 @@ class Case:
             column = np.fft.ifft(scale * values[np.minimum(np.arange(n), -np.arange(n) % n)]).real
             column = ((column + np.roll(column[::-1], 1)) / 2).astype(real)
             return mfree.Circulant(column), scipy.linalg.circulant(column)
+        if self.kind == "convolution":
+            side, mode = self.rng.random(), self.pick("wrap", "reflect")
+            psf = (scale * np.array([side, 2 * side + abs(values[-1]), side])).astype(dtype)
+            matrix = scipy.ndimage.convolve1d(np.eye(n), psf, 0, mode=mode)
+            return mfree.Convolution(psf, n, mode=mode), matrix
         if self.kind == "low rank":
             U = (scale**0.5 * draw(self.rng, (n, 3), dtype)).astype(dtype)
             exact, shift = U.astype(np.promote_types(dtype, float)), float(scale * values[-1])
