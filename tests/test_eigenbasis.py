@@ -1,7 +1,10 @@
 """Structured operators whose eigenvectors, or whose factor, make every function exact."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import DTYPES, draw, relative_error
 
 import mfree
@@ -100,6 +103,39 @@ def test_deblurring_with_a_small_penalty(mode, rng):
 def test_a_singular_blur_keeps_the_shortest_solution(rng):
     A, b = Convolution([1, 0, 1], 200, mode="wrap"), draw(rng, 200)
     assert relative_error(mfree.lstsq(A, b).x, np.linalg.pinv(A.toarray(), 1e-10) @ b) < 1e-8
+
+
+def test_graded_kronecker_factors(rng):
+    weights, plain, other = np.logspace(0, -8, 20), draw(rng, (40, 20)), draw(rng, (30, 15))
+    A, whole = Gram(Kronecker(plain * weights, other)), np.kron(plain, other)
+    columns, gram = np.repeat(weights, 15), whole.T @ whole
+    truth = np.linalg.slogdet(gram)[1] + 2 * np.log(columns).sum()
+    assert mfree.logdet(A).value == pytest.approx(truth, rel=1e-10)
+
+
+def test_kronecker_factors_are_formed_only_within_memory(rng):
+    factor = scipy.sparse.diags_array([1.0, -1.0], offsets=[0, 1], shape=(999, 1000))
+    A, b = Gram(Kronecker(factor, np.triu(np.ones((2, 2))))), draw(rng, 2000)
+    calls = [
+        lambda **options: mfree.logdet(A, shift=1, rtol=0.01, **options),
+        lambda **options: mfree.trace(A, "exp", rtol=0.1, **options),
+        lambda **options: mfree.solve(A, np.tile(b, (8, 1)).T, shift=1e-6, **options),
+    ]
+    for call in calls:
+        call(memory=4e6)  # which compiles
+        tracemalloc.start()
+        call(memory=4e6)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 8e6  # the bytes of the factor's Gram matrix
+
+
+@pytest.mark.parametrize("scale", [1e-160, 1e160])
+def test_least_squares_at_scales_whose_squares_are_out_of_range(scale, rng):
+    column, b = np.pad([2.0, 1], (0, 298)), draw(rng, 300)
+    truth = np.linalg.solve(Circulant(column).toarray(), b)
+    for A in (Circulant(scale * column), scale * Circulant(column)):
+        assert relative_error(mfree.lstsq(A, b).x * scale, truth) < 1e-7
 
 
 def test_a_pole_on_a_direction_that_b_lacks(rng):

@@ -94,6 +94,39 @@ def test_budgets_hold_with_honest_errors(budget, rng):
     assert relative_error(result.x[:, 0], inverse @ b[:, 0]) <= result.error[0]
 
 
+@pytest.mark.parametrize("budget", [500, 1000, 2000])
+def test_a_last_batch_does_not_spoil_the_others(budget):
+    estimate = trace(K, "inv", shift=[SHIFT, 0.1], budget=budget, **NO_FORMING)
+    assert is_near(estimate, (1 / np.add.outer(VALUES, [SHIFT, 0.1])).sum(axis=0))
+    assert (estimate.error < 0.005 * estimate.value).all()
+
+
+@pytest.mark.parametrize("function", [trace, diagonal])
+def test_a_batch_that_a_callback_cuts_short_is_left_out(function):
+    options = {"shift": SHIFT, "budget": 2000, "rng": 0, **NO_FORMING}
+    truth, errors = INVERSE.trace() if function is trace else INVERSE.diagonal(), []
+    for stop in range(150, 400, 50):
+        estimate = function(K, "inv", callback=lambda p, stop=stop: p.products > stop, **options)
+        assert np.mean(np.abs(estimate.value - truth) <= 1.6 * estimate.error) > 0.93
+        errors.append(np.mean(estimate.error))
+    assert max(errors) < 2 * errors[0]
+
+
+def test_a_sparse_gram_matrix_far_above_its_shift_takes_lanczos_s_steps(rng):
+    factor = scipy.sparse.csr_array(draw(rng, (3 * N, N)) * (rng.random((3 * N, N)) < 0.005))
+    A, b = mfree.Gram(factor), draw(rng, N)
+    by_name, by_values = (
+        funm_multiply(A, f, b, shift=1e-6, rtol=1e-2) for f in ("inv", np.reciprocal)
+    )
+    assert by_name.method == by_values.method
+
+
+def test_a_huge_b(rng):
+    b = draw(rng, N)
+    product = funm_multiply(K, "inv", 1e170 * b, shift=SHIFT)
+    assert relative_error(product.x / 1e170, INVERSE @ b) < 1.5e-8
+
+
 def test_a_gram_matrix_with_a_negated_adjoint(rng):
     weights = np.geomspace(1, 100, N)
     B = mfree.asoperator(lambda v: weights * v, shape=(N, N), rmatvec=lambda u: -weights * u)

@@ -126,13 +126,18 @@ class DeflatedProbing:
     def run(self, count: int, sample: Sample | None = None) -> Interval:
         """Start with a batch of so many probes, or carry on from the one that gave `sample`."""
         monitor, n, widest = self.monitor, self.space.size, max(self.vectors // 8, count)
+        earlier = None
         while True:
             sample = sample or self.probe(int(min(count, self.room())) or 1)
             interval, count = self.interval(), len(sample.forms)
             interval.record(monitor)
             goal, room = self.goal(interval.value), self.room()
             if monitor.stopped or room < 1 or interval.is_floored(goal):
+                if earlier and len(self._batches) > 1 and interval.is_spoilt_since(earlier):
+                    self._batches.pop()
+                    return earlier
                 return interval
+            earlier = interval
             self._sampling, needed = interval.sampling, interval.more_needed(goal)
             wanted, price = min(needed, room), 1 + self.source.image_price
             worst = np.unravel_index(

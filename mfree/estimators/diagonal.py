@@ -83,10 +83,10 @@ def diagonal(
             rival = columns_rival(whole, monitor)
         else:
             problem = Problem.pose(given, f, shift, monitor, memory)
-            whole = problem.A
+            whole, dtype = problem.A, problem.single_valued_dtype(problem.A.dtype)
             if basis := problem.cheap_eigenbasis(2, _USUAL_PRODUCTS):
                 found = _by_eigenbasis(problem, basis)
-                return _from_host(problem, *found, "exact, from the known eigenvectors")
+                return _from_host(problem, dtype, *found, "exact, from the known eigenvectors")
             cost = forming_cost(whole, problem.cubes(12), monitor, problem.memory)
             rival = 0 if whole.is_diagonal else problem.products_worth(cost)
         probing = _Probing(whole, problem, monitor, as_generator(rng), memory)
@@ -94,20 +94,21 @@ def diagonal(
             with suppress(FormingIsCheaper):
                 return probing.run(rival)
         if problem is not None:
-            return _from_host(problem, *_formed(problem), "exact, from every column")
+            return _from_host(problem, dtype, *_formed(problem), "exact, from every column")
         block = whole.domain.from_host(whole.diagonal_entries()[:, None], whole.dtype)
         return _exact(whole, block, None, "exact, from every column", monitor)
 
 
-def _from_host(problem: Problem, values: np.ndarray, errors: np.ndarray, method: str) -> Estimate:
+def _from_host(
+    problem: Problem, dtype: np.dtype, values: np.ndarray, errors: np.ndarray, method: str
+) -> Estimate:
     A = problem.A
-    block = A.domain.from_host(values[:, None], problem.single_valued_dtype(A.dtype))
+    block = A.domain.from_host(values[:, None], dtype)
     return _exact(A, block, A.domain.from_host(errors[:, None], _DOUBLE), method, problem.monitor)
 
 
 def _by_eigenbasis(problem: Problem, basis: Eigenbasis) -> tuple[np.ndarray, np.ndarray]:
     """The diagonal and its rounding errors."""
-    problem.single_valued_dtype(problem.A.dtype)  # which refuses an f with several values
     values, errors = problem.on_spectrum(basis.spectrum)
     stray = 8 * np.finfo(float).eps * np.abs(values).max()
     return basis.diagonal(values), basis.diagonal(errors) + stray
@@ -236,6 +237,7 @@ class _Probing:
         may_deflate = self.problem is not None or (self._room() > 64 and is_hermitian(A, monitor))
         require_products(monitor, 1)
         count, widest = _FIRST_PROBES, max(self._vectors // 12, 4)
+        earlier = None
         while True:
             count = max(int(min(count, widest, self._room())), 1)
             probes, images = self._probe(count)
@@ -247,7 +249,10 @@ class _Probing:
             monitor.record(summary.relative_error)
             self._goal, room = goal_for(summary.value, 0.0, monitor), self._room()
             if monitor.stopped or room < 1 or summary.is_floored(self._goal):
+                if earlier and summary.is_spoilt_since(earlier[0]):
+                    summary, value, error = earlier
                 break
+            earlier = summary, value, error
             needed = summary.more_needed(self._goal)
             # What lies on the diagonal costs signs nothing, and must not call for deflation.
             is_spread = size / math.sqrt(n) < summary.sampling * math.sqrt(done)
@@ -255,13 +260,13 @@ class _Probing:
             pays = deflation_pays(count, rank, 1, done, min(needed, room))
             if may_deflate and is_spread and fits and pays and monitor.products < rival:
                 self._deflate(outlying(space, probes, images))
-                count = max(count, self._basis.count // 2)
+                count, earlier = max(count, self._basis.count // 2), None
             elif needed * self.depth >= rival and may_form(A, monitor):
                 raise FormingIsCheaper
             else:
                 count = next_batch(needed, done, widest)
-        space.update(error, 1, space.constant(systematic, _DOUBLE), 1)
+        space.update(error, 1, space.constant(summary.systematic, _DOUBLE), 1)
         deflation = f", after deflating {self._basis.count} directions" if self._basis.count else ""
         route = f"{self._source.describe()}, " if self._source else ""
-        method = f"{route}{done} random sign probes{deflation}"
+        method = f"{route}{summary.count} random sign probes{deflation}"
         return _result(A, space.copy(value, self.dtype), error, summary, method, monitor)

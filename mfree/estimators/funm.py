@@ -93,7 +93,7 @@ def funm_multiply(
             else "Loosen rtol, raise budget, or shift the spectrum away from where f is not smooth."
         )
         return monitor.conclude(
-            result, lambda: f"the error is {errors.max():.1e} with {method}. {remedy}"
+            result, lambda: f"the error is {errors.max():.1e} ({method}). {remedy}"
         )
 
 

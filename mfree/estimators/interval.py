@@ -110,6 +110,10 @@ class Interval:
         nothing = 1e-3 * self.systematic + 1e-6 * np.abs(self.value) + 1e-10
         return bool(np.all(self.sampling <= nothing))
 
+    def is_spoilt_since(self, earlier: "Interval") -> bool:
+        """Whether the budget or a callback cut the last batch so short that it only does harm."""
+        return bool(np.any(self.systematic > earlier.error))
+
     def is_floored(self, goal: Any) -> bool:
         """Whether the goal is met, or more probes would be in vain wherever it is not."""
         is_vain = (self.sampling <= self.systematic) & (self.systematic >= goal)

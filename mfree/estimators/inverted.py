@@ -24,6 +24,8 @@ from mfree.solvers.systems import System
 
 # Until a first solve has shown how large the result is, and so how accurate it must be.
 _FIRST_RTOL = 0.03
+# The products for each column that may follow a limit: a last step and a true residual.
+_RESERVE = 3
 
 
 class _Solved(NamedTuple):
@@ -69,14 +71,16 @@ class Solves:
         rounds = self._rounds(b, float(self._further[index]))
         system, budget = rounds.system, monitor.budget
         system.targets = self._rtols[index] * system.sizes
-        monitor.budget -= 3 * b.shape[1]  # a last step and a true residual may follow the limit
+        monitor.budget -= _RESERVE * b.shape[1]
         try:
             while True:
                 rounds.run(ConjugateGradients)
                 forms = space.dots(system.b, system.x) + space.dots(system.x, system.r)
                 scales, x = system.scales, space.copy(system.x)
                 space.scale(x, scales)
-                solved = _Solved(x, space.norms(x), system.norms * scales, forms * scales * scales)
+                with np.errstate(over="ignore"):  # only for a huge b, whose forms are not wanted
+                    forms = forms * scales * scales
+                solved = _Solved(x, space.norms(x), system.norms * scales, forms)
                 system.targets = np.broadcast_to(goals(solved) / scales, scales.shape)
                 if (system.is_met() | rounds.is_stalled).all() or monitor.exhausted:
                     break
@@ -95,7 +99,8 @@ class Solves:
         return 4 * np.finfo(solved.x.dtype).eps * self._problem.norm * solved.lengths
 
     def _note_depth(self, before: int, block: Block) -> None:
-        self.depth = max(math.ceil((self._problem.monitor.products - before) / block.shape[1]), 1)
+        taken = (self._problem.monitor.products - before) / block.shape[1]
+        self.depth = math.ceil(taken) + _RESERVE
 
     def images(
         self, block: Block, allowed: Callable[[np.ndarray], Any]

@@ -16,7 +16,14 @@ from mfree.core.monitor import Callback, Monitor
 from mfree.core.results import Estimate
 from mfree.estimators.definiteness import cancelled_by_shift, proven_least
 from mfree.estimators.formed import Cholesky, FormingIsCheaper, forming_cost, logdet_of_spectrum
-from mfree.estimators.interval import Interval, conclude, first_batch, goal_for, products_left
+from mfree.estimators.interval import (
+    Interval,
+    conclude,
+    first_batch,
+    goal_for,
+    likely_rtol,
+    products_left,
+)
 from mfree.estimators.log_probing import (
     LogProbing,
     logdet_floor,
@@ -28,9 +35,11 @@ from mfree.estimators.sparse_factor import factorising_cost, logdet_by_factors
 from mfree.lowrank.woodbury import Woodbury
 from mfree.operators.algebra import shifted
 from mfree.operators.base import Operator
+from mfree.operators.eigenbasis import known_eigenbasis
 from mfree.operators.entry import public
 from mfree.operators.probes import require_hermitian, watched
 from mfree.operators.spectrum import Spectrum, known_spectrum
+from mfree.operators.terms import Terms
 from mfree.operators.views import Counted
 from mfree.preconditioners.choose import make_plan
 from mfree.preconditioners.plan import Job, Outlook, Plan
@@ -145,7 +154,7 @@ class _Routes:
         job, is_automatic = self.job, isinstance(choice, str) and choice == "auto"
         if not is_automatic:
             return self._probed(choice, math.inf)
-        if spectrum := known_spectrum(self.A.operator):
+        if spectrum := known_spectrum(self.A.operator) or self._spectrum_of_factors():
             return self._from_spectrum(spectrum), "exact, from the known eigenvalues"
         dense = forming_cost(self.A, 0.9, job.monitor, job.memory)
         # Pricing the factors of a large grid would take longer than probing it.
@@ -165,6 +174,13 @@ class _Routes:
             intervals = [logdet_by_factors(self._shifted(s), job.rng) for s in self.shifts]
             return intervals, "exact, by a sparse factorisation"
         return self._formed(), "exact, by Cholesky of every column"
+
+    def _spectrum_of_factors(self) -> Spectrum | None:
+        basis = known_eigenbasis(Terms.of(self.A.operator), self.job.memory)
+        if not basis or basis.setup_cost > _USUAL_STEPS * step_cost(self.job):
+            return None
+        lowest = basis.spectrum.shifted(self.shifts[0])
+        return basis.spectrum if lowest.is_resolved(likely_rtol(self.job.monitor)) else None
 
     def _from_spectrum(self, spectrum: Spectrum) -> list[Interval]:
         if self.nullspace is not None:

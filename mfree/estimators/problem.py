@@ -14,9 +14,9 @@ from mfree.core.monitor import Monitor
 from mfree.estimators.definiteness import Bounds, cancelled_by_shift, proven_bounds
 from mfree.estimators.formed import Cholesky
 from mfree.estimators.functions import Function, snapped
-from mfree.estimators.interval import products_left
+from mfree.estimators.interval import likely_rtol, products_left
 from mfree.estimators.suspects import Survey
-from mfree.operators.algebra import shifted
+from mfree.operators.algebra import Product, shifted
 from mfree.operators.eigenbasis import Eigenbasis, known_eigenbasis
 from mfree.operators.probes import norm_estimate, require_hermitian
 from mfree.operators.spectrum import Spectrum
@@ -76,7 +76,16 @@ class Problem:
             return False
         worthwhile = _ILL_CONDITIONED if shifts == 1 else (_STEPS_PER_SHIFT * shifts) ** 2
         resolved = rtol / (8 * float(np.finfo(self.double_dtype(self.A.dtype)).eps))
-        return worthwhile < self.norm / least < resolved
+        return worthwhile < self.norm / self._likely_least() and self.norm / least < resolved
+
+    def _likely_least(self) -> float:
+        """The Gram matrix of a sparse one often lies far above its shift. Unless its diagonal says
+        otherwise, the steps that prove an error through that shift would only add to Lanczos's."""
+        parts = [part for _, part in Terms.of(self.A.operator).others]
+        is_gram = any(isinstance(part, Product) and part.factors[-1].is_sparse for part in parts)
+        diagonal = self.A.known_diagonal() if is_gram else None
+        least = self.bounds.least
+        return least if diagonal is None else max(self.A.domain.extremes(diagonal)[0], least)
 
     def products_worth(self, cost: float) -> float:
         """The products in Lanczos runs that cost as much, with their share of the small work."""
@@ -92,9 +101,12 @@ class Problem:
 
     def cheap_eigenbasis(self, columns: int, products: float) -> Eigenbasis | None:
         """A's own, if it has one that serves so many columns for the cost of those products."""
-        basis = known_eigenbasis(Terms.of(self.A.operator))
-        is_cheap = basis and self.products_worth(basis.setup_cost + columns * basis.cost) < products
-        return basis if is_cheap else None
+        basis = known_eigenbasis(Terms.of(self.A.operator), self.memory)
+        if not basis or self.products_worth(basis.setup_cost + columns * basis.cost) >= products:
+            return None
+        has_rival = basis.formed_bytes and self.f.name in ("inv", "log")
+        is_outdone = has_rival and not basis.spectrum.is_resolved(likely_rtol(self.monitor))
+        return None if is_outdone else basis
 
     def cubes(self, of_eigenvalues: float) -> float:
         """The flops over n³ that the formed matrix takes: fewer if `by_cholesky` is sure to do."""

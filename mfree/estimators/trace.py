@@ -77,7 +77,7 @@ def trace(
         rng = as_generator(rng)
         if f is not None:
             problem = Problem.pose(given, f, shifts, monitor, memory)
-            if (spectrum := known_spectrum(problem.A.operator)) is not None:
+            if (spectrum := _cheap_spectrum(problem)) is not None:
                 return _summed(problem.on_spectrum(spectrum), "the known eigenvalues", monitor)
             if problem.is_for_preconditioner("log", likely_rtol(monitor)):
                 return logdet_of_hermitian(given, shifts, monitor, memory, rng)
@@ -87,6 +87,13 @@ def trace(
         rounding = interval.systematic + np.spacing(np.abs(offsets))
         interval = replace(interval, value=interval.value + offsets, systematic=rounding)
         return conclude(interval, goal_for(interval.value, magnitude, monitor), method, monitor)
+
+
+def _cheap_spectrum(problem: Problem) -> Spectrum | None:
+    if spectrum := known_spectrum(problem.A.operator):
+        return spectrum
+    basis = problem.cheap_eigenbasis(0, 20 * _FIRST_PROBES)
+    return basis.spectrum if basis else None
 
 
 def _of_function(problem: Problem, rng: np.random.Generator) -> Estimate:

@@ -118,6 +118,10 @@ class Conjugate(_Derived):
 
 
 class Scaled(_Derived):
+    @property
+    def _square(self) -> float:
+        return abs(self.scalar) * abs(self.scalar)  # a power would raise where it overflows
+
     def _apply(self, x: Block, out: Block) -> None:
         self.operator.apply(x, out)
         self.codomain.scale(out, self.scalar)
@@ -138,7 +142,7 @@ class Scaled(_Derived):
     def known_column_squares(self) -> Block | None:
         squares = self.operator.known_column_squares()
         if squares is not None:
-            self.domain.scale(squares, abs(self.scalar) ** 2)
+            self.domain.scale(squares, self._square)
         return squares
 
     def read_columns(self, indices: np.ndarray, out: Block) -> None:
@@ -146,8 +150,9 @@ class Scaled(_Derived):
         self.codomain.scale(out, self.scalar)
 
     def eigenbasis(self, *, is_squared: bool) -> Any:
-        basis = self.operator.eigenbasis(is_squared=True) if is_squared else None
-        return basis and basis.changed(abs(self.scalar) ** 2)
+        is_in_range = 1e-200 < self._square < 1e200  # or the operator's own squares are not
+        basis = self.operator.eigenbasis(is_squared=True) if is_squared and is_in_range else None
+        return basis and basis.changed(self._square)
 
     def linear_terms(self) -> list[tuple[complex, Operator]]:
         return [(self.scalar * factor, part) for factor, part in self.operator.linear_terms()]

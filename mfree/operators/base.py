@@ -128,7 +128,8 @@ class Operator(LinearOperator):
 
     def known_eigenvalues(self) -> Any:
         """The `operators.spectrum.Spectrum` of a Hermitian operator, if it takes no products."""
-        return (basis := self.eigenbasis(is_squared=False)) and basis.spectrum
+        basis = self.eigenbasis(is_squared=False)
+        return basis.spectrum if basis and not basis.formed_bytes else None
 
     def eigenbasis(self, *, is_squared: bool) -> Any:
         """The `operators.eigenbasis.Eigenbasis` of a Hermitian A, or of AᴴA, if it has one."""

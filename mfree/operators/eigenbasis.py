@@ -17,6 +17,7 @@ class Eigenbasis(ABC):
     name: str
     setup_cost: float
     cost: float  # of `with_values` for each column
+    formed_bytes = 0.0  # of the dense matrices that the set-up makes
     _scale, _shift = 1.0, 0.0
 
     @abstractmethod
@@ -42,9 +43,10 @@ class Eigenbasis(ABC):
         return other
 
 
-def known_eigenbasis(terms: Terms) -> Eigenbasis | None:
-    """Of a multiple of one structured operator, plus a shift."""
+def known_eigenbasis(terms: Terms, memory: float) -> Eigenbasis | None:
+    """Of a multiple of one structured operator, plus a shift, if it fits in that memory."""
     if len(terms.others) != 1 or terms.rows is not None:
         return None
     scale, part = terms.others[0]
-    return (basis := part.eigenbasis(is_squared=False)) and basis.changed(scale, terms.shift)
+    basis = part.eigenbasis(is_squared=False)
+    return basis.changed(scale, terms.shift) if basis and basis.formed_bytes <= memory else None

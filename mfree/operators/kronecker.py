@@ -118,6 +118,8 @@ class _KroneckerBasis(Eigenbasis):
         self._factors, orders = factors, [factor.shape[0] for factor in factors]
         self.setup_cost = sum(f.forming_cost() + decomposition_cost(f.shape[0]) for f in factors)
         self.cost = math.prod(orders) * sum(4.0 * order + 200 for order in orders)
+        # The matrix, its eigenvectors and LAPACK's workspace, in double precision.
+        self.formed_bytes = sum(4 * f.shape[0] ** 2 * max(f.dtype.itemsize, 8) for f in factors)
 
     @cached_property
     def _parts(self) -> list[tuple[Spectrum, np.ndarray]]:

@@ -30,6 +30,10 @@ class Spectrum(NamedTuple):
         sizes = np.abs(values)
         return cls(sizes**2, noise * (2 * sizes + noise)) if is_squared else cls(values.real, noise)
 
+    def is_resolved(self, rtol: float) -> bool:
+        """LAPACK loses the small eigenvalues of a graded matrix, where Cholesky may not."""
+        return bool((self.noise < rtol * np.abs(self.values)).all())
+
     def padded(self, size: int) -> "Spectrum":
         """With exact zeros up to that size."""
         return Spectrum(*(np.pad(part, (0, size - len(part))) for part in self))

@@ -33,7 +33,8 @@ class DirectPlan(AutomaticPlan):
         self._copies, self._has_inverse, self._had_circulant = shifts, False, False
         self._built = 0.0  # what a subclass has spent on set-up
         self._dense_cost = self._price_dense()
-        self._eigenbasis, few = known_eigenbasis(terms), self._FEW_ITERATIONS * job.iteration_cost()
+        self._eigenbasis = known_eigenbasis(terms, job.memory)
+        few = self._FEW_ITERATIONS * job.iteration_cost()
         if not (self._try_eigenbasis(few) or (self._dense_cost < few and self._adopt_dense())):
             self._adopt_circulant(is_averaged=False)
 

@@ -39,7 +39,10 @@ class Nullspace:
 
 
 class Filled(View):
-    """`A + c N Nᴴ`, which is A outside the null space and no longer singular on it."""
+    """`A + c N Nᴴ`, which is A outside the null space and no longer singular on it.
+
+    Only its products are filled. Entries and structure are still A's, so build plans from A.
+    """
 
     def __init__(self, A: Operator, nullspace: Nullspace) -> None:
         super().__init__(A, A.codomain, A.domain)
